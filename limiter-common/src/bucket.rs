@@ -1,0 +1,150 @@
+//! Token bucket arithmetic. A bucket is one word: the time at which it is full again (GCRA).
+
+use core::fmt;
+use core::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::rate::{Burst, Cost, Rate, Unit};
+
+const TICKS_PER_NS: u64 = 64;
+/// 417 days. Leaves a 64-bit clock room for eight years and a doubled (overdrawn) debt.
+const MAX_CAPACITY: u128 = 1 << 61;
+const MAX_EVENTS_PER_SECOND: u128 = 100_000_000;
+/// One terabit.
+const MAX_BYTES_PER_SECOND: u128 = 125_000_000_000;
+/// Binary places kept in the price of a byte.
+const BYTE_PRECISION: u32 = 16;
+
+/// A span of time, or a time since its owner's epoch, in 1/64 ns.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Ticks(pub u64);
+
+impl Ticks {
+    #[inline(always)]
+    pub const fn from_nanos(nanos: u64) -> Self {
+        Self(nanos.wrapping_mul(TICKS_PER_NS))
+    }
+
+    /// Rounds up, so that a caller who waits this long is never early.
+    pub const fn to_duration(self) -> Duration {
+        Duration::from_nanos(self.0.div_ceil(TICKS_PER_NS))
+    }
+
+    /// How far this time lies after `now`; zero if it is past.
+    #[inline(always)]
+    pub const fn after(self, now: Self) -> Self {
+        Self(self.0.saturating_sub(now.0))
+    }
+}
+
+/// Why a rate and burst cannot be counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PaceError {
+    TooFast(Unit),
+    TooSlowToFill,
+}
+
+impl fmt::Display for PaceError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::TooFast(Unit::Events) => "the highest rate is 100000000/s",
+            Self::TooFast(Unit::Bytes) => "the highest rate is 1000Gbit/s",
+            Self::TooSlowToFill => "at this rate, this burst takes more than 417 days to refill",
+        })
+    }
+}
+
+impl core::error::Error for PaceError {}
+
+/// Why a bucket did not admit a cost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    NotYet {
+        wait: Ticks,
+    },
+    /// The cost is more than the burst.
+    NeverFits,
+}
+
+/// A rate and a burst, in the form that deciding needs: no division is left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pace {
+    /// Ticks for one unit, times 2^`shift`.
+    scaled_price: u64,
+    shift: u64,
+    burst: u64,
+    capacity: Ticks,
+}
+
+impl Pace {
+    pub fn new(rate: Rate, burst: Burst) -> Result<Self, PaceError> {
+        let amount = u128::from(rate.amount());
+        let period_ns = rate.period().as_nanos();
+        // Events are priced in whole ticks, which makes their burst exact.
+        let (most_per_second, precision) = match rate.unit() {
+            Unit::Events => (MAX_EVENTS_PER_SECOND, 0),
+            Unit::Bytes => (MAX_BYTES_PER_SECOND, BYTE_PRECISION),
+        };
+        if amount * 1_000_000_000 > most_per_second * period_ns {
+            return Err(PaceError::TooFast(rate.unit()));
+        }
+        (0..=precision)
+            .rev()
+            .find_map(|shift| {
+                let period = (period_ns * u128::from(TICKS_PER_NS)) << shift;
+                // Rounding down keeps a caller at exactly the rate from ever being refused. Under
+                // 1000 ticks it would err by more than 0.1%, so there the nearest wins.
+                let price = match period / amount {
+                    ..1000 => (period + amount / 2) / amount,
+                    price => price,
+                };
+                let scaled_capacity = price.checked_mul(burst.get().into())?;
+                (scaled_capacity <= MAX_CAPACITY).then_some(Self {
+                    scaled_price: price as u64,
+                    shift: shift.into(),
+                    burst: burst.get(),
+                    capacity: Ticks((scaled_capacity >> shift) as u64),
+                })
+            })
+            .ok_or(PaceError::TooSlowToFill)
+    }
+
+    /// The most debt a bucket may hold: the time an empty one takes to fill.
+    #[inline(always)]
+    pub const fn capacity(&self) -> Ticks {
+        self.capacity
+    }
+
+    /// The debt that `cost` adds. A cost above the burst is priced above any overdraft too.
+    #[inline(always)]
+    pub const fn price(&self, cost: Cost) -> Ticks {
+        if cost.0 > self.burst {
+            return Ticks(2 * self.capacity.0 + 1);
+        }
+        Ticks((cost.0 * self.scaled_price) >> self.shift)
+    }
+
+    /// Decides on `cost` for a bucket that is full at `full_at`, and gives the new `full_at`.
+    #[inline(always)]
+    pub const fn admit(&self, full_at: Ticks, now: Ticks, cost: Cost) -> Result<Ticks, Refusal> {
+        if cost.0 > self.burst {
+            return Err(Refusal::NeverFits);
+        }
+        let debt = full_at.after(now).0 + self.price(cost).0;
+        if debt > self.capacity.0 {
+            let wait = Ticks(debt - self.capacity.0);
+            return Err(Refusal::NotYet { wait });
+        }
+        Ok(Ticks(now.0 + debt))
+    }
+
+    /// The whole units that a bucket which is full at `full_at` would admit now.
+    pub const fn tokens(&self, full_at: Ticks, now: Ticks) -> u64 {
+        let owed = (full_at.after(now).0 as u128) << self.shift;
+        self.burst
+            .saturating_sub(owed.div_ceil(self.scaled_price as u128) as u64)
+    }
+}

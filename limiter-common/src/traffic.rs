@@ -1,0 +1,40 @@
+//! The kinds of packet that a rule can count.
+
+/// One value of a packet rule's `traffic`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(u8)]
+pub enum Traffic {
+    TcpSyn,
+    TcpStray,
+    Tcp,
+    Udp,
+    Icmp,
+    Other,
+}
+
+impl Traffic {
+    pub const ALL: [Self; 6] = [
+        Self::TcpSyn,
+        Self::TcpStray,
+        Self::Tcp,
+        Self::Udp,
+        Self::Icmp,
+        Self::Other,
+    ];
+
+    /// Its name in a policy file.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::TcpSyn => "tcp-syn",
+            Self::TcpStray => "tcp-stray",
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+            Self::Icmp => "icmp",
+            Self::Other => "other",
+        }
+    }
+
+    pub const fn has_ports(self) -> bool {
+        !matches!(self, Self::Icmp | Self::Other)
+    }
+}

@@ -1,0 +1,3 @@
+//! The HTTP tier of limiter.
+
+#![forbid(unsafe_code)]

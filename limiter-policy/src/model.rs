@@ -1,0 +1,94 @@
+//! A policy that has passed validation. Its list files are not read yet.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+use limiter_common::bucket::Pace;
+use limiter_common::rate::{Burst, Rate};
+use limiter_common::traffic::Traffic;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Policy {
+    pub interfaces: Vec<Interface>,
+    pub mode: Mode,
+    pub allow: Addresses,
+    pub deny: Addresses,
+    pub trusted_proxies: Addresses,
+    pub packet: Vec<PacketRule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    pub name: String,
+    /// `None` asks for native, or generic where the driver has no XDP.
+    pub xdp_mode: Option<XdpMode>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum XdpMode {
+    Native,
+    Generic,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// Count and log, but refuse nothing.
+    Observe,
+}
+
+/// Addresses as a policy names them: prefixes, and lists by name (without the `@`).
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Addresses {
+    pub prefixes: Vec<IpNet>,
+    pub lists: Vec<String>,
+}
+
+/// A rate and burst as the user gave them, and the pace that they make.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Limit {
+    pub rate: Rate,
+    pub burst: Burst,
+    pub pace: Pace,
+}
+
+/// Which sources share a bucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Per {
+    Address(Prefix),
+    Subnet(Prefix),
+    Total,
+}
+
+/// How many leading bits of an address make its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Prefix {
+    pub v4: u8,
+    pub v6: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PacketRule {
+    pub name: String,
+    /// The rule's own mode, or else the policy's.
+    pub mode: Mode,
+    /// Never empty. A rule with `ports` or `source_ports` holds only kinds that have ports.
+    pub traffic: BTreeSet<Traffic>,
+    /// Empty matches every port.
+    pub ports: Vec<RangeInclusive<u16>>,
+    pub except_ports: Vec<RangeInclusive<u16>>,
+    /// Empty matches every port.
+    pub source_ports: Vec<RangeInclusive<u16>>,
+    /// `None` matches every source.
+    pub from: Option<Addresses>,
+    pub except: Addresses,
+    pub per: Per,
+    /// How many callers the rule's table has room for; `None` takes the default.
+    pub callers: Option<u32>,
+    pub limit: Limit,
+}

@@ -1,0 +1,29 @@
+//! The `limiter` command.
+
+mod commands;
+mod paths;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Refuses floods at the NIC, and gives the remaining callers a good 429.
+#[derive(Parser)]
+#[command(name = "limiter", version)]
+struct Cli {
+    #[command(flatten)]
+    paths: paths::Paths,
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    match cli.command.run(&cli.paths) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Throwaway networks for running the `limiter` binary against a real kernel.
