@@ -3,7 +3,11 @@
 #![forbid(unsafe_code)]
 
 mod address_set;
+mod file;
 mod model;
+mod parse;
+pub mod text;
 
 pub use address_set::AddressSet;
 pub use model::*;
+pub use parse::PolicyError;

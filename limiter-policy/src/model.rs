@@ -1,13 +1,19 @@
 //! A policy that has passed validation. Its list files are not read yet.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 
 use ipnet::IpNet;
 use limiter_common::bucket::Pace;
 use limiter_common::rate::{Burst, Rate};
 use limiter_common::traffic::Traffic;
 use serde::{Deserialize, Serialize};
+
+pub const MAX_PACKET_RULES: usize = 32;
+/// The most that a rule's `callers` may be.
+pub const MAX_CALLERS: u32 = 100_000_000;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policy {
@@ -16,7 +22,26 @@ pub struct Policy {
     pub allow: Addresses,
     pub deny: Addresses,
     pub trusted_proxies: Addresses,
+    pub lists: BTreeMap<String, ListSource>,
     pub packet: Vec<PacketRule>,
+    pub metrics: Option<Metrics>,
+}
+
+/// Where a named list's entries come from. Relative paths start at the policy file's folder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ListSource {
+    Addresses {
+        prefixes: Vec<IpNet>,
+        files: Vec<PathBuf>,
+    },
+    Keys {
+        files: Vec<PathBuf>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Metrics {
+    pub listen: SocketAddr,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +56,16 @@ pub struct Interface {
 pub enum XdpMode {
     Native,
     Generic,
+}
+
+impl XdpMode {
+    /// Its name in a policy file.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Generic => "generic",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -70,6 +105,12 @@ pub enum Per {
 pub struct Prefix {
     pub v4: u8,
     pub v6: u8,
+}
+
+impl Prefix {
+    /// One host: it usually has a whole IPv6 /64 to rotate through.
+    pub const ADDRESS: Self = Self { v4: 32, v6: 64 };
+    pub const SUBNET: Self = Self { v4: 24, v6: 48 };
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,0 +1,62 @@
+//! What is wrong with a policy, and where.
+
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+
+use crate::text::TextError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum PolicyError {
+    #[error("cannot read the policy {}", path.display())]
+    Read { path: PathBuf, source: io::Error },
+    /// `report` shows the file, the line and the suggestion. `fault` is the same without the place.
+    #[error("{report}")]
+    Invalid {
+        line: usize,
+        fault: TextError,
+        report: String,
+    },
+}
+
+/// A fault at some bytes of the policy's text.
+#[derive(Debug)]
+pub(crate) struct Problem {
+    pub span: Range<usize>,
+    pub fault: TextError,
+}
+
+impl Problem {
+    pub fn of_syntax(error: &toml_edit::TomlError) -> Self {
+        Self {
+            span: error.span().unwrap_or_default(),
+            fault: TextError::new(
+                format!("the policy is not valid TOML: {}", error.message()),
+                "write each setting once, as `key = value`, with text in plain quotes: rate = \"10/s\"",
+            ),
+        }
+    }
+
+    pub fn locate(self, text: &str, path: &Path) -> PolicyError {
+        let span =
+            text.floor_char_boundary(self.span.start)..text.ceil_char_boundary(self.span.end);
+        let line = text[..span.start].matches('\n').count() + 1;
+        let snippet = Snippet::source(text)
+            .path(path.to_string_lossy())
+            .annotation(AnnotationKind::Primary.span(span));
+        // The caller prints its own "error:".
+        let group = Level::ERROR
+            .no_name()
+            .primary_title(&self.fault.cause)
+            .element(snippet)
+            .element(Level::HELP.with_name("try").message(&self.fault.help));
+        let report = Renderer::plain().render(&[group]);
+        PolicyError::Invalid {
+            line,
+            fault: self.fault,
+            report,
+        }
+    }
+}

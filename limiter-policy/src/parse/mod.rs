@@ -1,0 +1,164 @@
+//! Reads a policy file. A section is a function from its [`Field`] or [`Section`] to the model.
+
+mod error;
+mod field;
+mod packet;
+pub(crate) mod rule;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use error::PolicyError;
+pub(crate) use error::Problem;
+pub(crate) use field::{Field, Parsed, Section};
+use rule::Scope;
+
+use crate::text::{self, quoted};
+use crate::{Interface, ListSource, Metrics, Policy, XdpMode, file};
+
+const LARGEST_POLICY: u64 = 16_000_000;
+/// The kernel's `IFNAMSIZ`, less its terminator.
+const LONGEST_INTERFACE_NAME: usize = 15;
+
+const TOP_KEYS: &[&str] = &[
+    "interfaces",
+    "xdp_mode",
+    "mode",
+    "allow",
+    "deny",
+    "trusted_proxies",
+    "lists",
+    "packet",
+    "metrics",
+];
+
+impl Policy {
+    /// Reads and parses the policy file, but not the list files that it names.
+    pub fn load(path: &Path) -> Result<Self, PolicyError> {
+        Self::parse(&Self::read_text(path)?, path)
+    }
+
+    /// The policy file's text.
+    pub fn read_text(path: &Path) -> Result<String, PolicyError> {
+        file::read(path, LARGEST_POLICY)
+            .and_then(|bytes| io::read_to_string(bytes.as_slice()))
+            .map_err(|source| PolicyError::Read {
+                path: path.to_owned(),
+                source,
+            })
+    }
+
+    /// Validates `text` and reads no file. `path` only names it in an error.
+    pub fn parse(text: &str, path: &Path) -> Result<Self, PolicyError> {
+        toml_edit::Document::parse(text)
+            .map_err(|error| Problem::of_syntax(&error))
+            .and_then(|document| policy(&Field::root(document.as_table())))
+            .map_err(|problem| problem.locate(text, path))
+    }
+}
+
+fn policy(document: &Field) -> Parsed<Policy> {
+    let root = document.section(TOP_KEYS)?;
+    let lists = root.optional("lists", lists)?.unwrap_or_default();
+    let mut scope = Scope {
+        lists: &lists,
+        mode: root.optional("mode", rule::mode)?.unwrap_or_default(),
+        rule_names: BTreeSet::new(),
+    };
+    Ok(Policy {
+        interfaces: interfaces(&root)?,
+        mode: scope.mode,
+        allow: scope.addresses(&root, "allow")?,
+        deny: scope.addresses(&root, "deny")?,
+        trusted_proxies: scope.addresses(&root, "trusted_proxies")?,
+        packet: packet::rules(&root, &mut scope)?,
+        metrics: root.optional("metrics", metrics)?,
+        lists,
+    })
+}
+
+fn interfaces(root: &Section) -> Parsed<Vec<Interface>> {
+    let mut names = BTreeSet::new();
+    let mut interfaces = root.each("interfaces", |field| {
+        let name = field.text()?.into_owned();
+        let forbidden = |c: char| c.is_whitespace() || c.is_control() || matches!(c, '/' | ':');
+        if matches!(name.as_str(), "" | "." | "..")
+            || name.len() > LONGEST_INTERFACE_NAME
+            || name.contains(forbidden)
+        {
+            let cause = format!("{} cannot be an interface's name", quoted(&name));
+            return Err(field.problem(cause, "take the name from `ip -brief link`"));
+        }
+        if !names.insert(name.clone()) {
+            let cause = format!("the interface {} is named twice", quoted(&name));
+            return Err(field.problem(cause, "remove one of the two"));
+        }
+        Ok(Interface {
+            name,
+            xdp_mode: None,
+        })
+    })?;
+    for entry in root
+        .optional("xdp_mode", Field::entries)?
+        .unwrap_or_default()
+    {
+        let Some(interface) = interfaces.iter_mut().find(|known| known.name == entry.key) else {
+            return Err(entry.key_problem(
+                format!(
+                    "{} has an `xdp_mode`, but is not in `interfaces`",
+                    quoted(entry.key)
+                ),
+                "add it to `interfaces`, or remove it here",
+            ));
+        };
+        let modes = [XdpMode::Native, XdpMode::Generic].map(|mode| (mode.name(), mode));
+        interface.xdp_mode =
+            Some(entry.parse(|word| text::parse_choice(word, "XDP mode", &modes))?);
+    }
+    Ok(interfaces)
+}
+
+fn lists(table: &Field) -> Parsed<BTreeMap<String, ListSource>> {
+    let named = |entry: &Field| {
+        let name = rule::parse_name(entry.key)
+            .map_err(|fault| entry.key_problem(fault.cause, fault.help))?;
+        Ok((name, list(entry)?))
+    };
+    table.entries()?.iter().map(named).collect()
+}
+
+fn list(entry: &Field) -> Parsed<ListSource> {
+    let list = entry.section(&["addresses", "files", "key_files"])?;
+    let paths = |key| list.each(key, |field| Ok(PathBuf::from(&*field.text()?)));
+    match (
+        list.get("addresses").or(list.get("files")),
+        list.get("key_files"),
+    ) {
+        (Some(_), None) => Ok(ListSource::Addresses {
+            prefixes: list
+                .each("addresses", |field| field.parse(text::parse_prefixes))?
+                .concat(),
+            files: paths("files")?,
+        }),
+        (None, Some(_)) => Ok(ListSource::Keys {
+            files: paths("key_files")?,
+        }),
+        (Some(_), Some(keys)) => Err(keys.key_problem(
+            format!("the list `{}` mixes addresses and keys", entry.key),
+            "give the keys a list of their own",
+        )),
+        (None, None) => Err(list.problem(
+            format!("the list `{}` does not say what it holds", entry.key),
+            "give it `addresses`, `files` or `key_files`",
+        )),
+    }
+}
+
+fn metrics(table: &Field) -> Parsed<Metrics> {
+    let section = table.section(&["listen"])?;
+    let listen = section.require("listen", "add listen = \"127.0.0.1:9429\"")?;
+    Ok(Metrics {
+        listen: listen.socket_address()?,
+    })
+}

@@ -1,0 +1,81 @@
+//! `[[packet]]` rules.
+
+use std::collections::BTreeSet;
+
+use limiter_common::traffic::Traffic;
+
+use super::rule::{self, RULE_KEYS, Scope};
+use super::{Field, Parsed, Section};
+use crate::{MAX_PACKET_RULES, PacketRule, text};
+
+const PACKET_KEYS: [&str; 5] = ["traffic", "ports", "except_ports", "source_ports", "action"];
+
+pub(super) fn rules(root: &Section, scope: &mut Scope) -> Parsed<Vec<PacketRule>> {
+    let tables = root.get("packet").map(Field::elements).unwrap_or_default();
+    if let Some(extra) = tables.get(MAX_PACKET_RULES) {
+        return Err(extra.problem(
+            format!(
+                "there are {} packet rules, and the most is {MAX_PACKET_RULES}",
+                tables.len()
+            ),
+            "merge rules that differ only in their ports or addresses",
+        ));
+    }
+    tables
+        .iter()
+        .map(|table| packet_rule(table, scope))
+        .collect()
+}
+
+fn packet_rule(table: &Field, scope: &mut Scope) -> Parsed<PacketRule> {
+    let rule = table.section(&[&RULE_KEYS[..], &PACKET_KEYS].concat())?;
+    rule.optional("action", |field| field.choice(&[("drop", ())]))?;
+    for key in ["traffic", "ports", "source_ports"] {
+        rule.get(key).map(Field::not_empty).transpose()?;
+    }
+    let ports = |key| rule.each(key, |field| field.parse(text::parse_ports));
+    Ok(PacketRule {
+        name: scope.name(&rule)?,
+        mode: scope.mode(&rule)?,
+        traffic: traffic(&rule)?,
+        ports: ports("ports")?,
+        except_ports: ports("except_ports")?,
+        source_ports: ports("source_ports")?,
+        from: scope.from(&rule)?,
+        except: scope.addresses(&rule, "except")?,
+        per: rule::per(&rule)?,
+        callers: rule::callers(&rule)?,
+        limit: rule::limit(&rule)?,
+    })
+}
+
+fn traffic(rule: &Section) -> Parsed<BTreeSet<Traffic>> {
+    let port_key = rule.get("ports").or(rule.get("source_ports"));
+    let choices = Traffic::ALL.map(|kind| (kind.name(), kind));
+    let named = rule.each("traffic", |field| {
+        let kind = field.choice(&choices)?;
+        match port_key {
+            Some(ports) if !kind.has_ports() => Err(field.problem(
+                format!(
+                    "`{}` traffic has no ports, but the rule has `{}`",
+                    kind.name(),
+                    ports.key
+                ),
+                format!("give `{}` a rule of its own", kind.name()),
+            )),
+            _ => Ok(kind),
+        }
+    })?;
+    if named.is_empty() {
+        let usual =
+            |kind: &Traffic| *kind != Traffic::Tcp && (port_key.is_none() || kind.has_ports());
+        return Ok(Traffic::ALL.into_iter().filter(usual).collect());
+    }
+    match rule.get("except_ports") {
+        Some(field) if !named.iter().any(|kind| kind.has_ports()) => Err(field.key_problem(
+            "this rule's traffic has no ports to leave out",
+            "remove `except_ports`",
+        )),
+        _ => Ok(named.into_iter().collect()),
+    }
+}

@@ -1,0 +1,204 @@
+//! The keys that rules of both tiers share.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use limiter_common::bucket::{Pace, PaceError};
+use limiter_common::rate::Unit;
+
+use super::{Field, Parsed, Section};
+use crate::text::{self, quoted};
+use crate::{Addresses, Limit, ListSource, MAX_CALLERS, Mode, Per, Prefix};
+
+/// The keys of every rule.
+pub(crate) const RULE_KEYS: [&str; 9] = [
+    "name", "rate", "burst", "per", "prefix", "callers", "from", "except", "mode",
+];
+
+const LONGEST_NAME: usize = 64;
+/// A full-size Ethernet frame. A smaller bucket could never admit one.
+const LEAST_BYTE_BURST: u64 = 1514;
+
+/// What a rule needs to know of the policy around it.
+pub(crate) struct Scope<'a> {
+    pub lists: &'a BTreeMap<String, ListSource>,
+    pub mode: Mode,
+    pub rule_names: BTreeSet<String>,
+}
+
+impl Scope<'_> {
+    /// The rule's name, which no other rule of either tier may have.
+    pub fn name(&mut self, rule: &Section) -> Parsed<String> {
+        let field = rule.require("name", "name the rule, as in name = \"connections\"")?;
+        let name = field.parse(parse_name)?;
+        if !self.rule_names.insert(name.clone()) {
+            return Err(field.problem(
+                format!("two rules are named `{name}`"),
+                "give each rule a name of its own",
+            ));
+        }
+        Ok(name)
+    }
+
+    /// The rule's own mode, or else the policy's.
+    pub fn mode(&self, rule: &Section) -> Parsed<Mode> {
+        Ok(rule.optional("mode", mode)?.unwrap_or(self.mode))
+    }
+
+    /// The addresses and `@lists` under `key`; none if it is missing.
+    pub fn addresses(&self, section: &Section, key: &str) -> Parsed<Addresses> {
+        let mut addresses = Addresses::default();
+        section.each(key, |element| {
+            let word = element.text()?;
+            if word.trim().starts_with('@') || self.lists.contains_key(word.trim()) {
+                addresses.lists.push(self.list(element, false)?);
+            } else {
+                addresses
+                    .prefixes
+                    .extend(element.parse(text::parse_prefixes)?);
+            }
+            Ok(())
+        })?;
+        Ok(addresses)
+    }
+
+    /// The rule's `from`; `None` matches every source.
+    pub fn from(&self, rule: &Section) -> Parsed<Option<Addresses>> {
+        rule.optional("from", |field| {
+            field.not_empty()?;
+            self.addresses(rule, "from")
+        })
+    }
+
+    /// The name in `"@name"`, which must be a list of keys or, if not `of_keys`, of addresses.
+    pub fn list(&self, element: &Field, of_keys: bool) -> Parsed<String> {
+        let word = element.text()?;
+        let Some(name) = word.trim().strip_prefix('@') else {
+            return Err(element.problem(
+                "a list is named with an `@`",
+                "write \"@name\", and define the name under [lists]",
+            ));
+        };
+        let Some(list) = self.lists.get(name) else {
+            let help = if self.lists.is_empty() {
+                "define it under [lists], as in name = { files = [\"name.txt\"] }".to_owned()
+            } else {
+                text::suggest(name, self.lists.keys().map(String::as_str))
+            };
+            return Err(element.problem(format!("unknown list {}", quoted(name)), help));
+        };
+        match (list, of_keys) {
+            (ListSource::Keys { .. }, false) => Err(element.problem(
+                format!("the list `{name}` holds keys, not addresses"),
+                "name a list that has `addresses` or `files`",
+            )),
+            (ListSource::Addresses { .. }, true) => Err(element.problem(
+                format!("the list `{name}` holds addresses, not keys"),
+                "name a list that has `key_files`",
+            )),
+            _ => Ok(name.to_owned()),
+        }
+    }
+}
+
+/// Names of rules and lists go into headers, metrics and command lines, so they are kept plain.
+pub(crate) fn parse_name(name: &str) -> Result<String, text::TextError> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
+    if name.len() > LONGEST_NAME
+        || !name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        || !name.chars().all(plain)
+    {
+        return Err(text::TextError::new(
+            format!("{} cannot be a name", quoted(name)),
+            format!(
+                "use up to {LONGEST_NAME} letters, digits, `-`, `_` and `.`, starting with a letter or digit"
+            ),
+        ));
+    }
+    Ok(name.to_owned())
+}
+
+pub(crate) fn mode(field: &Field) -> Parsed<Mode> {
+    field.choice(&[("enforce", Mode::Enforce), ("observe", Mode::Observe)])
+}
+
+pub(crate) fn rate_field<'s, 'a>(rule: &'s Section<'a>) -> Parsed<&'s Field<'a>> {
+    rule.require("rate", "add the sustained rate, as in rate = \"10/s\"")
+}
+
+/// The rule's `rate` and `burst`.
+pub(crate) fn limit(rule: &Section) -> Parsed<Limit> {
+    let rate_field = rate_field(rule)?;
+    let rate = rate_field.parse(text::parse_rate)?;
+    let example = match rate.unit() {
+        Unit::Events => "burst = 20",
+        Unit::Bytes => "burst = \"1MB\"",
+    };
+    let burst_field = rule.require(
+        "burst",
+        &format!("add how much may arrive at once, as in {example}; there is no default"),
+    )?;
+    let (burst, unit) = burst_field.parse(text::parse_burst)?;
+    if unit != rate.unit() {
+        let cause = match unit {
+            Unit::Events => "the rate counts bytes, but the burst is not a size",
+            Unit::Bytes => "the burst is a size, but the rate does not count bytes",
+        };
+        return Err(burst_field.problem(cause, format!("write it as in {example}")));
+    }
+    if unit == Unit::Bytes && burst.get() < LEAST_BYTE_BURST {
+        return Err(burst_field.problem(
+            format!(
+                "a burst of {} bytes could never admit a full-size packet",
+                burst.get()
+            ),
+            format!("raise it to at least \"{LEAST_BYTE_BURST}B\""),
+        ));
+    }
+    let pace = Pace::new(rate, burst).map_err(|error| match error {
+        PaceError::TooFast(_) => rate_field.problem(error.to_string(), "lower the rate"),
+        PaceError::TooSlowToFill => {
+            burst_field.problem(error.to_string(), "lower the burst, or raise the rate")
+        }
+    })?;
+    Ok(Limit { rate, burst, pace })
+}
+
+/// The rule's `per` (of the kinds that go by address), with its `prefix`.
+pub(crate) fn per(rule: &Section) -> Parsed<Per> {
+    let choices = [
+        ("address", Per::Address(Prefix::ADDRESS)),
+        ("subnet", Per::Subnet(Prefix::SUBNET)),
+        ("total", Per::Total),
+    ];
+    let per = rule.optional("per", |field| field.choice(&choices))?;
+    match per.unwrap_or(choices[0].1) {
+        Per::Address(usual) => Ok(Per::Address(prefix(rule, usual)?)),
+        Per::Subnet(usual) => Ok(Per::Subnet(prefix(rule, usual)?)),
+        Per::Total => match rule.get("prefix").or(rule.get("callers")) {
+            None => Ok(Per::Total),
+            Some(field) => Err(field.key_problem(
+                format!(
+                    "`{}` means nothing in a `total` rule, which has one bucket",
+                    field.key
+                ),
+                "remove it, or use per = \"address\" or \"subnet\"",
+            )),
+        },
+    }
+}
+
+/// The rule's `prefix`, with `usual` for the widths that it leaves out.
+pub(crate) fn prefix(rule: &Section, usual: Prefix) -> Parsed<Prefix> {
+    let Some(widths) = rule.optional("prefix", |field| field.section(&["v4", "v6"]))? else {
+        return Ok(usual);
+    };
+    let width = |key, most| widths.optional(key, |field| field.integer(1..=most));
+    Ok(Prefix {
+        v4: width("v4", 32)?.unwrap_or(usual.v4),
+        v6: width("v6", 128)?.unwrap_or(usual.v6),
+    })
+}
+
+pub(crate) fn callers(rule: &Section) -> Parsed<Option<u32>> {
+    rule.optional("callers", |field| field.integer(1..=MAX_CALLERS))
+}

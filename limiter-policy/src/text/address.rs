@@ -1,0 +1,122 @@
+//! Addresses, prefixes and ranges.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
+
+use super::{TextError, quoted};
+use crate::Addresses;
+
+/// An inclusive range of addresses of one family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AddressRange {
+    V4(u32, u32),
+    V6(u128, u128),
+}
+
+impl AddressRange {
+    /// IPv4-mapped addresses become the IPv4 addresses that packets really carry.
+    #[inline]
+    fn between(first: IpAddr, last: IpAddr) -> Option<Self> {
+        match (first, last) {
+            (IpAddr::V4(first), IpAddr::V4(last)) => Some(Self::V4(first.into(), last.into())),
+            (IpAddr::V6(first), IpAddr::V6(last)) => {
+                Some(match (first.to_ipv4_mapped(), last.to_ipv4_mapped()) {
+                    (Some(first), Some(last)) => Self::V4(first.into(), last.into()),
+                    _ => Self::V6(first.into(), last.into()),
+                })
+            }
+            _ => None,
+        }
+        .filter(|_| first <= last)
+    }
+
+    #[inline]
+    pub(crate) fn of_prefix(prefix: IpNet) -> Self {
+        Self::between(prefix.network(), prefix.broadcast()).expect("a prefix runs forwards")
+    }
+
+    /// The fewest prefixes that cover exactly this range.
+    pub(crate) fn prefixes(self) -> IpSubnets {
+        match self {
+            Self::V4(first, last) => Ipv4Subnets::new(first.into(), last.into(), 0).into(),
+            Self::V6(first, last) => Ipv6Subnets::new(first.into(), last.into(), 0).into(),
+        }
+    }
+}
+
+/// Reads an address, `address/length`, `address/netmask` or `first-last`. Host bits are ignored.
+#[inline]
+pub(crate) fn parse_range(text: &str) -> Option<AddressRange> {
+    let Some(at) = text.bytes().position(|byte| matches!(byte, b'/' | b'-')) else {
+        let address = text.parse().ok()?;
+        return AddressRange::between(address, address);
+    };
+    let first: IpAddr = text[..at].trim_ascii_end().parse().ok()?;
+    let rest = text[at + 1..].trim_ascii_start();
+    if text.as_bytes()[at] == b'-' {
+        return AddressRange::between(first, rest.parse().ok()?);
+    }
+    let prefix = match rest.parse() {
+        Ok(length) => IpNet::new(first, length),
+        Err(_) if first.is_ipv4() => {
+            IpNet::with_netmask(first, rest.parse::<Ipv4Addr>().ok()?.into())
+        }
+        Err(_) => return None,
+    };
+    prefix.ok().map(AddressRange::of_prefix)
+}
+
+/// Reads an address, a prefix or a `first-last` range, as the prefixes that cover it.
+pub fn parse_prefixes(text: &str) -> Result<Vec<IpNet>, TextError> {
+    let range = parse_range(text.trim()).ok_or_else(|| TextError::bad_address(text.trim()))?;
+    Ok(range.prefixes().collect())
+}
+
+/// Reads one address or prefix.
+pub fn parse_prefix(text: &str) -> Result<IpNet, TextError> {
+    match parse_prefixes(text)?.as_slice() {
+        [prefix] => Ok(*prefix),
+        prefixes => Err(TextError::new(
+            format!("the range {} is not one prefix", quoted(text)),
+            format!("name its prefixes: {}", super::series(prefixes, "and")),
+        )),
+    }
+}
+
+impl TextError {
+    /// Says why `text`, which [`parse_range`] refused, is no address.
+    pub(crate) fn bad_address(text: &str) -> Self {
+        let is_address = |part: &str| part.trim().parse::<IpAddr>().is_ok();
+        let padded = |octet: &str| octet.len() > 1 && octet.starts_with('0');
+        let help = match (text.split_once('/'), text.split_once('-')) {
+            (Some((address, _)), _) if is_address(address) => {
+                "end it with a length of at most /32 for IPv4, or /128 for IPv6"
+            }
+            (_, Some((first, last))) if is_address(first) && is_address(last) => {
+                "put the lower address first, and keep a range to IPv4 or to IPv6"
+            }
+            _ if !text.contains(':') && text.split(['.', '/', '-']).any(padded) => {
+                "drop the leading zeros: some programs read them as octal, and others do not"
+            }
+            _ => "write it as 192.0.2.1, 192.0.2.0/24, 2001:db8::/32 or 192.0.2.1-192.0.2.9",
+        };
+        let cause = format!("{} is not an address, prefix or range", quoted(text));
+        Self::new(cause, help)
+    }
+}
+
+/// A single address is printed without its length.
+pub fn format_prefix(prefix: IpNet) -> String {
+    if prefix.prefix_len() == prefix.max_prefix_len() {
+        return prefix.addr().to_string();
+    }
+    prefix.to_string()
+}
+
+/// Each prefix and `@list`, as a policy file has them.
+pub fn format_addresses(addresses: &Addresses) -> Vec<String> {
+    let prefixes = addresses.prefixes.iter().copied().map(format_prefix);
+    let lists = addresses.lists.iter().map(|name| format!("@{name}"));
+    prefixes.chain(lists).collect()
+}
