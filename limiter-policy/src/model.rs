@@ -77,6 +77,26 @@ pub enum Mode {
     Observe,
 }
 
+/// Where a rule is enforced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Tier {
+    Packet,
+    Http,
+}
+
+impl Tier {
+    pub const ALL: [Self; 2] = [Self::Packet, Self::Http];
+
+    /// The name of its rules' header in a policy file.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Packet => "packet",
+            Self::Http => "http",
+        }
+    }
+}
+
 /// Addresses as a policy names them: prefixes, and lists by name (without the `@`).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Addresses {

@@ -36,6 +36,19 @@ impl AddressRange {
         Self::between(prefix.network(), prefix.broadcast()).expect("a prefix runs forwards")
     }
 
+    #[inline]
+    pub(crate) fn prefix_count(self) -> usize {
+        let (first, last) = match self {
+            Self::V4(first, last) => (first.into(), last.into()),
+            Self::V6(first, last) => (first, last),
+        };
+        let host_bits: u128 = first ^ last;
+        if host_bits & host_bits.wrapping_add(1) == 0 && first & host_bits == 0 {
+            return 1;
+        }
+        self.prefixes().count()
+    }
+
     /// The fewest prefixes that cover exactly this range.
     pub(crate) fn prefixes(self) -> IpSubnets {
         match self {

@@ -6,6 +6,7 @@ mod quantity;
 use std::fmt;
 use std::ops::RangeInclusive;
 
+pub(crate) use address::{AddressRange, parse_range};
 pub use address::{format_addresses, format_prefix, parse_prefix, parse_prefixes};
 pub use quantity::{
     format_burst, format_duration, format_rate, format_size, parse_burst, parse_duration,

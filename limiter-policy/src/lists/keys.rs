@@ -1,0 +1,110 @@
+//! Lists of API keys and the like. Only a digest of each key is kept.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::lines::lines;
+use super::{BadLine, Quota};
+use crate::text::TextError;
+
+const SEPARATORS: [char; 4] = [' ', '\t', ',', ';'];
+
+#[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeyList {
+    customers: HashMap<[u8; 16], Option<Box<str>>>,
+}
+
+/// A listed key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Member<'a> {
+    /// The name beside the key. Several keys may share one.
+    pub customer: Option<&'a str>,
+}
+
+impl KeyList {
+    pub fn get(&self, key: &[u8]) -> Option<Member<'_>> {
+        let customer = self.customers.get(&digest(key))?.as_deref();
+        Some(Member { customer })
+    }
+
+    pub fn len(&self) -> usize {
+        self.customers.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.customers.is_empty()
+    }
+
+    /// Adds lines of `key [customer]`. No fault quotes its line, which holds a secret.
+    pub(super) fn read(&mut self, text: &str, quota: &mut Quota) -> Result<(), BadLine> {
+        for line in lines(text) {
+            let entry = parse_line(line.text).map_err(|fault| line.fault(fault))?;
+            let Some((key, customer)) = entry else {
+                continue;
+            };
+            let earlier = self
+                .customers
+                .insert(digest(key.as_bytes()), customer.map(Box::from));
+            if earlier.is_some_and(|earlier| earlier.as_deref() != customer) {
+                return Err(line.fault(TextError::new(
+                    "this key is already listed for another customer",
+                    "remove one of the two lines",
+                )));
+            }
+            quota.take(1).map_err(|fault| line.fault(fault))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for KeyList {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "KeyList({} keys)", self.len())
+    }
+}
+
+fn digest(key: &[u8]) -> [u8; 16] {
+    let whole = Sha256::digest(key);
+    std::array::from_fn(|index| whole[index])
+}
+
+fn parse_line(line: &str) -> Result<Option<(&str, Option<&str>)>, TextError> {
+    let line = line.trim();
+    if line.starts_with(['#', ';']) {
+        return Ok(None);
+    }
+    if line.starts_with(['<', '{', '[']) || line.contains(['\0', char::REPLACEMENT_CHARACTER]) {
+        return Err(TextError::new(
+            "this is not a line of `key [customer]`",
+            "save the file as plain UTF-8 text, with one key a line",
+        ));
+    }
+    let (key, rest) = match line.strip_prefix('"') {
+        Some(rest) => rest
+            .split_once('"')
+            .ok_or_else(|| TextError::new("the key's quote is never closed", "close it"))?,
+        None => line.split_once(SEPARATORS).unwrap_or((line, "")),
+    };
+    let is_one_of = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(key));
+    // A column's heading must not become a key that anyone could guess.
+    if is_one_of(&[
+        "", "key", "keys", "token", "apikey", "api_key", "api-key", "api",
+    ]) {
+        return Ok(None);
+    }
+    if is_one_of(&["bearer", "basic"]) {
+        return Err(TextError::new(
+            "this key has a space in it",
+            "put the whole key in double quotes",
+        ));
+    }
+    let comment = rest
+        .match_indices('#')
+        .find(|(at, _)| *at == 0 || rest[..*at].ends_with([' ', '\t']));
+    let customer = rest[..comment.map_or(rest.len(), |(at, _)| at)]
+        .trim_matches(|c: char| c == '"' || c.is_whitespace() || SEPARATORS.contains(&c));
+    Ok(Some((key, Some(customer).filter(|name| !name.is_empty()))))
+}
