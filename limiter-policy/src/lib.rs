@@ -3,14 +3,18 @@
 #![forbid(unsafe_code)]
 
 mod address_set;
+mod describe;
 pub mod edit;
 mod file;
 mod lists;
 mod model;
 mod parse;
 pub mod text;
+mod warnings;
 
 pub use address_set::AddressSet;
+pub use describe::{RuleSummary, rate_in_words};
 pub use lists::{KeyList, ListError, Lists, MAX_LIST_ENTRIES, Member, SnapshotError, base_dir};
 pub use model::*;
 pub use parse::PolicyError;
+pub use warnings::Warning;

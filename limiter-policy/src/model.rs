@@ -23,6 +23,8 @@ pub struct Policy {
     pub deny: Addresses,
     pub trusted_proxies: Addresses,
     pub lists: BTreeMap<String, ListSource>,
+    /// The lists that nothing names.
+    pub unused_lists: BTreeSet<String>,
     pub packet: Vec<PacketRule>,
     pub metrics: Option<Metrics>,
 }

@@ -244,6 +244,14 @@ impl Table {
             {
                 continue;
             }
+            // In `192.0.2.1 office, 198.51.100.1` the comma is part of a remark.
+            let remarked = |cell: &str| {
+                let word = cell.split(' ').next().and_then(parse_range);
+                word.is_some() && parse_range(cell).is_none()
+            };
+            if self.cells().next().is_some_and(remarked) {
+                continue;
+            }
             let row = &line.onward[..taken];
             if row.trim_end().len() > line.text.len() && row.matches('"').count() % 2 == 1 {
                 let fault = TextError::new("a quote on this line is never closed", "close it");
@@ -287,6 +295,12 @@ impl Table {
             if comment && !record.is_empty() {
                 break;
             }
+        }
+        if self.spaced && remarks > 0 && record.spans + record.singles.len() > 1 {
+            return Err(TextError::new(
+                "this line has words between or after several addresses",
+                "start a remark with `#`, and write a range as first-last",
+            ));
         }
         match record.singles[..] {
             [first, last] if first.is_ipv4() == last.is_ipv4() && (first < last || remarks > 0) => {

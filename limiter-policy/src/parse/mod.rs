@@ -5,6 +5,7 @@ mod field;
 mod packet;
 pub(crate) mod rule;
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -63,6 +64,7 @@ fn policy(document: &Field) -> Parsed<Policy> {
     let lists = root.optional("lists", lists)?.unwrap_or_default();
     let mut scope = Scope {
         lists: &lists,
+        unused_lists: RefCell::new(lists.keys().cloned().collect()),
         mode: root.optional("mode", rule::mode)?.unwrap_or_default(),
         rule_names: BTreeSet::new(),
     };
@@ -74,6 +76,7 @@ fn policy(document: &Field) -> Parsed<Policy> {
         trusted_proxies: scope.addresses(&root, "trusted_proxies")?,
         packet: packet::rules(&root, &mut scope)?,
         metrics: root.optional("metrics", metrics)?,
+        unused_lists: scope.unused_lists.take(),
         lists,
     })
 }

@@ -1,5 +1,6 @@
 //! The keys that rules of both tiers share.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use limiter_common::bucket::{Pace, PaceError};
@@ -21,6 +22,7 @@ const LEAST_BYTE_BURST: u64 = 1514;
 /// What a rule needs to know of the policy around it.
 pub(crate) struct Scope<'a> {
     pub lists: &'a BTreeMap<String, ListSource>,
+    pub unused_lists: RefCell<BTreeSet<String>>,
     pub mode: Mode,
     pub rule_names: BTreeSet<String>,
 }
@@ -86,6 +88,7 @@ impl Scope<'_> {
             };
             return Err(element.problem(format!("unknown list {}", quoted(name)), help));
         };
+        self.unused_lists.borrow_mut().remove(name);
         match (list, of_keys) {
             (ListSource::Keys { .. }, false) => Err(element.problem(
                 format!("the list `{name}` holds keys, not addresses"),
