@@ -1,1 +1,41 @@
 //! Throwaway networks for running the `limiter` binary against a real kernel.
+//!
+//! A test starts with `let Some(lab) = Lab::new() else { return };`. Everything here panics on
+//! failure, with the command and what it printed.
+
+pub mod address;
+mod flood;
+mod lab;
+mod namespace;
+mod packet;
+mod process;
+mod program;
+mod skip;
+mod status;
+mod wire;
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+pub use flood::{Flood, Sent};
+pub use lab::{Lab, limiter_binary};
+pub use namespace::{Namespace, cpus, pin_to_cpu};
+pub use packet::{Packet, Tcp};
+pub use process::{Background, Outcome};
+pub use program::{Program, Verdict};
+pub use skip::{cannot_run, corpus, installed, is_root};
+pub use status::{Counts, Status};
+pub use wire::{Tap, packet_socket};
+
+/// How long anything may take before it counts as hung: emulation on a busy machine is slow.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Polls until `condition` holds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        sleep(Duration::from_millis(20));
+    }
+}

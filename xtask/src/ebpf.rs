@@ -17,6 +17,10 @@ pub const PRODUCT: Crate = Crate {
     folder: "limiter-ebpf",
     binary: "limiter-ebpf",
 };
+pub const BENCH: Crate = Crate {
+    folder: "bench/ebpf",
+    binary: "limiter-bench-ebpf",
+};
 
 const OBJECT: &str = "limiter-user/bpf/limiter.o";
 const DIGEST: &str = "limiter-user/bpf/sources.sha256";

@@ -1,16 +1,21 @@
 //! `cargo xtask`: everything a developer runs, with whatever it needs set up on the way.
 
+mod bench;
 mod ebpf;
 mod process;
 mod rustc_shim;
+mod test;
 mod toolchain;
+mod tools;
+mod vm;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Parser;
 
-use crate::process::{Run, cargo};
+use crate::process::{Run, cargo, limiter_binary};
+use crate::vm::Series;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -23,6 +28,23 @@ enum Task {
     },
     /// Run rustfmt's check and clippy on every crate, the eBPF ones too
     Lint,
+    /// Run every test: here, and the kernel tests also in QEMU on Linux 6.1 and 6.12
+    Test(test::Options),
+    /// Measure limiter beside its peers, and print each ratio with its target
+    Bench(bench::Options),
+    /// Show a flood being refused beside a polite client, in throwaway namespaces
+    Demo {
+        /// Run it in QEMU even as root
+        #[arg(long)]
+        vm: bool,
+    },
+    /// Open a shell in QEMU, with `limiter` and `kernel-tests`
+    Vm {
+        #[arg(long, default_value = "6.12")]
+        kernel: Series,
+        /// Run this shell script instead
+        script: Option<String>,
+    },
 }
 
 fn main() -> Result<()> {
@@ -31,11 +53,18 @@ fn main() -> Result<()> {
         Task::BuildEbpf { check: false } => ebpf::rewrite_object(),
         Task::BuildEbpf { check: true } => ebpf::compare_object(),
         Task::Lint => lint(),
+        Task::Test(options) => test::run(options),
+        Task::Bench(options) => bench::bench(options),
+        Task::Demo { vm } => bench::demo(vm),
+        Task::Vm { kernel, script } => {
+            let vm = test::guest(kernel, &limiter_binary()?)?;
+            script.map_or_else(|| vm.shell(), |script| vm.run(&script, ""))
+        }
     }
 }
 
 fn lint() -> Result<()> {
-    let standalone = [ebpf::PRODUCT];
+    let standalone = [ebpf::PRODUCT, ebpf::BENCH];
     for folder in standalone.iter().map(|it| it.folder).chain(["."]) {
         let mut rustfmt = cargo();
         rustfmt.current_dir(root().join(folder));

@@ -1,0 +1,42 @@
+//! The benchmarks and the demo. `cargo xtask bench` and `cargo xtask demo` build and run this.
+
+mod demo;
+mod packet;
+mod report;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+struct Arguments {
+    /// Without one, all run
+    #[command(subcommand)]
+    benchmark: Option<Benchmark>,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    #[command(hide = true)]
+    Demo,
+    /// The XDP program, beside a textbook limiter, nftables and iptables
+    Packet(packet::Options),
+}
+
+fn main() -> Result<()> {
+    if let Some(benchmark) = Arguments::parse().benchmark {
+        return run(benchmark);
+    }
+    let command = Arguments::command();
+    let listed = command.get_subcommands().filter(|it| !it.is_hide_set());
+    listed
+        .filter_map(|it| Arguments::parse_from(["bench", it.get_name()]).benchmark)
+        .try_for_each(run)
+}
+
+fn run(benchmark: Benchmark) -> Result<()> {
+    match benchmark {
+        Benchmark::Demo => demo::run(),
+        Benchmark::Packet(options) => packet::run(options),
+    }
+}

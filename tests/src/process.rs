@@ -1,0 +1,63 @@
+//! Running other programs.
+
+use std::process::{Child, Command};
+
+pub trait Outcome {
+    /// Runs it, requires success, and returns its standard output.
+    fn succeeds(&mut self) -> String;
+    /// Runs it, requires this exit code, and returns its standard error.
+    fn fails_with(&mut self, code: i32) -> String;
+    /// Runs it, requires success, and returns standard output followed by standard error.
+    fn says(&mut self) -> String;
+    /// Starts it, to be killed when the guard is dropped.
+    fn background(&mut self) -> Background;
+}
+
+#[track_caller]
+fn finish(command: &mut Command, code: i32) -> [String; 2] {
+    let output = command.output();
+    let output = output.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+    let [out, err] = [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into());
+    let status = output.status;
+    assert!(
+        status.code() == Some(code),
+        "{command:?} ended with {status}, not {code}:\n{out}{err}"
+    );
+    [out, err]
+}
+
+impl Outcome for Command {
+    #[track_caller]
+    fn succeeds(&mut self) -> String {
+        let [out, _] = finish(self, 0);
+        out
+    }
+
+    #[track_caller]
+    fn fails_with(&mut self, code: i32) -> String {
+        let [_, err] = finish(self, code);
+        err
+    }
+
+    #[track_caller]
+    fn says(&mut self) -> String {
+        finish(self, 0).concat()
+    }
+
+    #[track_caller]
+    fn background(&mut self) -> Background {
+        let child = self.spawn();
+        Background(child.unwrap_or_else(|error| panic!("cannot start {self:?}: {error}")))
+    }
+}
+
+/// A running program, killed on drop.
+pub struct Background(pub Child);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        // It may have ended already.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

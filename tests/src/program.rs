@@ -1,0 +1,73 @@
+//! Running a loaded eBPF program on a frame, with `BPF_PROG_TEST_RUN`.
+
+use std::time::Duration;
+
+use aya::programs::{ProgramFd, SchedClassifier, TestRun, TestRunOptions, TestRunResult, Xdp};
+use aya_obj::programs::XdpAttachType;
+
+/// What an XDP program did with a frame.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Drop,
+    Pass,
+    /// It sent this frame back.
+    Reply(Vec<u8>),
+}
+
+/// It looks sockets up in the calling thread's namespace: see [`crate::Namespace::run`].
+pub enum Program {
+    Xdp(Xdp),
+    Tc(SchedClassifier),
+}
+
+impl Program {
+    pub fn pinned_xdp(path: &str) -> Self {
+        Self::Xdp(Xdp::from_pin(path, XdpAttachType::Interface).expect(path))
+    }
+
+    pub fn pinned_tc(path: &str) -> Self {
+        Self::Tc(SchedClassifier::from_pin(path).expect(path))
+    }
+
+    pub fn fd(&self) -> &ProgramFd {
+        match self {
+            Self::Xdp(program) => program.fd(),
+            Self::Tc(program) => program.fd(),
+        }
+        .expect("a loaded program")
+    }
+
+    fn run(&self, options: TestRunOptions) -> TestRunResult {
+        match self {
+            Self::Xdp(program) => program.test_run(options),
+            Self::Tc(program) => program.test_run(options),
+        }
+        .expect("BPF_PROG_TEST_RUN")
+    }
+
+    pub fn verdict(&self, frame: &[u8]) -> Verdict {
+        let mut out = vec![0; frame.len() + 4096];
+        let result = self.run(TestRunOptions {
+            data_in: Some(frame),
+            data_out: Some(&mut out),
+            ..TestRunOptions::new()
+        });
+        out.truncate(result.data_size_out as usize);
+        match result.return_value {
+            1 => Verdict::Drop,
+            2 => Verdict::Pass,
+            3 => Verdict::Reply(out),
+            other => panic!("the program returned XDP action {other}"),
+        }
+    }
+
+    /// Runs it `times` times, and returns the kernel's mean for one, cut to whole nanoseconds.
+    pub fn repeat(&self, frame: &[u8], times: u32) -> Duration {
+        let options = TestRunOptions {
+            data_in: Some(frame),
+            repeat: times,
+            ..TestRunOptions::new()
+        };
+        self.run(options).duration
+    }
+}

@@ -1,0 +1,132 @@
+//! The link between the lab's two machines, and raw frames on it.
+
+use std::io::Read;
+use std::os::fd::AsRawFd;
+use std::sync::{LazyLock, Mutex};
+use std::time::Instant;
+use std::{env, fs};
+
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::{bind, setsockopt, sockopt};
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::address::{CLIENT_MAC, HOST_MAC, INTERFACE};
+use crate::{Namespace, Outcome, PATIENCE};
+
+/// The VM names here the virtio-net devices that it has cabled in pairs: `virtio1+virtio2 …`.
+static FREE_CABLES: LazyLock<Option<Mutex<Vec<String>>>> = LazyLock::new(|| {
+    let pairs = env::var("LIMITER_VIRTIO_PAIRS").ok()?;
+    Some(Mutex::new(pairs.split(' ').map(Into::into).collect()))
+});
+
+/// Two virtio-net devices, on loan from the VM.
+pub(crate) struct Cable(String);
+
+impl Cable {
+    /// Puts one end in each namespace, if this is a VM that has such devices.
+    pub(crate) fn plug(ends: [&Namespace; 2]) -> Option<Self> {
+        let pair = FREE_CABLES.as_ref()?.lock().unwrap().pop();
+        let cable = Self(pair.expect("the VM has a virtio-net pair for each lab"));
+        for (device, namespace) in cable.0.split('+').zip(ends) {
+            let folder = format!("/sys/bus/virtio/devices/{device}/net");
+            let name = fs::read_dir(folder).unwrap().next().unwrap().unwrap();
+            std::process::Command::new("ip")
+                .args(["link", "set"])
+                .arg(name.file_name())
+                .args(["netns", &namespace.path(), "name", INTERFACE])
+                .succeeds();
+        }
+        Some(cable)
+    }
+}
+
+impl Drop for Cable {
+    /// Restarts the driver, so that the next lab finds nothing of this one's.
+    fn drop(&mut self) {
+        for device in self.0.split('+') {
+            for action in ["unbind", "bind"] {
+                fs::write(
+                    format!("/sys/bus/virtio/drivers/virtio_net/{action}"),
+                    device,
+                )
+                .unwrap();
+            }
+        }
+        let mut free = FREE_CABLES.as_ref().unwrap().lock().unwrap();
+        free.push(self.0.clone());
+    }
+}
+
+fn bound_socket(namespace: &Namespace, interface: &str, protocol: u16) -> Socket {
+    namespace.run(|| {
+        let link = getifaddrs()
+            .unwrap()
+            .filter(|it| it.interface_name == interface)
+            .find_map(|it| it.address?.as_link_addr().copied())
+            .expect(interface);
+        let protocol = Protocol::from(i32::from(protocol.to_be()));
+        let socket = Socket::new(Domain::PACKET, Type::RAW, Some(protocol)).unwrap();
+        bind(socket.as_raw_fd(), &link).unwrap();
+        socket
+    })
+}
+
+/// A socket that sends whole Ethernet frames, and receives none.
+pub fn packet_socket(namespace: &Namespace, interface: &str) -> Socket {
+    bound_socket(namespace, interface, 0)
+}
+
+/// Sees the frames that XDP let into a namespace, and those that leave it.
+pub struct Tap(Socket);
+
+impl Tap {
+    pub fn open(namespace: &Namespace, interface: &str) -> Self {
+        const ETH_P_ALL: u16 = 3;
+        let socket = bound_socket(namespace, interface, ETH_P_ALL);
+        setsockopt(&socket, sockopt::RcvBufForce, &(64 << 20)).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        Self(socket)
+    }
+
+    /// Waits for the next frame. The kernel has taken its outer VLAN tag off.
+    pub fn next_frame(&self) -> Vec<u8> {
+        let mut frame = [0; 16384];
+        let length = (&self.0).read(&mut frame).expect("waiting for a frame");
+        frame[..length].to_vec()
+    }
+}
+
+/// Sends frames without ever overrunning the link, and returns how many got past XDP.
+pub(crate) fn deliver(sender: &Socket, tap: &Tap, frames: &[Vec<u8>]) -> usize {
+    /// Well under the 256 slots of a veth or virtio ring.
+    const BATCH: usize = 100;
+    const EXPERIMENTAL_ETHERTYPE: [u8; 2] = [0x88, 0xb5];
+    // No limiter refuses a frame that is not IP, so this one marks the end of a batch.
+    let marker = [
+        &HOST_MAC[..],
+        &CLIENT_MAC,
+        &EXPERIMENTAL_ETHERTYPE,
+        &[0; 46],
+    ]
+    .concat();
+    let send = |frame: &[u8]| {
+        let start = Instant::now();
+        // Someone else's flood may have filled the ring.
+        while let Err(error) = sender.send(frame) {
+            let full = error.raw_os_error() == Some(nix::libc::ENOBUFS);
+            assert!(full && start.elapsed() < PATIENCE, "sending: {error}");
+            std::thread::yield_now();
+        }
+    };
+    let mut passed = 0;
+    // The last, empty batch flushes whatever GRO held back.
+    for batch in frames.chunks(BATCH).chain([&[][..]]) {
+        batch.iter().for_each(|frame| send(frame));
+        send(&marker);
+        passed += std::iter::repeat_with(|| tap.next_frame())
+            .take_while(|frame| *frame != marker)
+            .filter(|frame| frame[6..12] == CLIENT_MAC)
+            .count();
+    }
+    passed
+}

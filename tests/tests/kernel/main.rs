@@ -1,0 +1,10 @@
+//! The `limiter` binary against a real kernel: on this machine as root, and in each VM.
+//!
+//! A test's name or attribute can narrow where it runs:
+//!
+//! - `host_only` in its path keeps it out of the VMs;
+//! - `#[ignore = "needs the VM"]` keeps it off this machine;
+//! - `after_reboot` in its path moves it to the VM's second boot, where `/mnt/disk` is as the
+//!   first boot left it.
+
+mod the_lab;

@@ -1,0 +1,63 @@
+//! `cargo xtask bench` and `cargo xtask demo`: both build the `bench` crate and run it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::process::{Run, build, is_root, limiter_binary};
+use crate::vm::{Series, Vm};
+use crate::{ebpf, tools};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Build everything and stop; target/release/limiter-bench then takes the same arguments
+    #[arg(long)]
+    no_run: bool,
+    /// A benchmark's name and arguments (`help` lists them); without one, all run
+    #[arg(trailing_var_arg = true)]
+    arguments: Vec<String>,
+}
+
+/// `limiter` and `limiter-bench`.
+fn binaries() -> Result<(PathBuf, PathBuf)> {
+    Ok((
+        limiter_binary()?,
+        build("build --release --package=limiter-bench")?,
+    ))
+}
+
+fn command_as_root(bench: &Path, limiter: &Path) -> Command {
+    let mut command = tools::as_root();
+    command
+        .arg(format!("LIMITER_BINARY={}", limiter.display()))
+        .arg(bench);
+    command
+}
+
+pub fn bench(options: Options) -> Result<()> {
+    tools::require(&[tools::LAB, tools::BENCHMARKS])?;
+    let (limiter, bench) = binaries()?;
+    fs::copy(ebpf::BENCH.compile()?, bench.with_extension("o"))?;
+    if options.no_run {
+        return Ok(());
+    }
+    if !is_root() {
+        eprintln!("using sudo: the benchmarks make namespaces and load eBPF programs");
+    }
+    command_as_root(&bench, &limiter)
+        .args(options.arguments)
+        .run()
+}
+
+pub fn demo(in_vm: bool) -> Result<()> {
+    tools::require(&[tools::LAB])?;
+    let (limiter, bench) = binaries()?;
+    if is_root() && !in_vm {
+        return command_as_root(&bench, &limiter).arg("demo").run();
+    }
+    eprintln!("running the demo in a VM, which needs no root");
+    let vm = Vm::new(Series::Linux6_1, &limiter, &[(&bench, "limiter-bench")])?;
+    vm.run("limiter-bench demo", "")
+}

@@ -1,0 +1,112 @@
+//! `cargo xtask test`: every test, in every place where it can run.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, thread};
+
+use anyhow::{Result, ensure};
+
+use crate::process::{Run, build, cargo, limiter_binary};
+use crate::vm::{Series, Vm};
+use crate::{ebpf, tools};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the tests that have one of these in their names
+    filters: Vec<String>,
+    /// Run only in these places
+    #[arg(long, value_name = "PLACE", value_delimiter = ',')]
+    #[arg(default_value = "workspace,6.1,6.12")]
+    only: Vec<Place>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Place {
+    /// All of `cargo test` on this machine, which includes `host`
+    Workspace,
+    /// The kernel tests on this machine's kernel; they need root
+    Host,
+    /// The kernel tests in QEMU, over veth
+    #[value(name = "6.1")]
+    Linux6_1,
+    /// The kernel tests in QEMU, over virtio-net
+    #[value(name = "6.12")]
+    Linux6_12,
+}
+
+const KERNEL_TESTS: &str = "test --package=limiter-tests --test=kernel";
+
+pub fn run(Options { filters, only }: Options) -> Result<()> {
+    ebpf::ensure_fresh()?;
+    let limiter = limiter_binary()?;
+    let mut guests = Vec::new();
+    for place in only {
+        match place {
+            Place::Workspace => on_host("test --workspace --no-fail-fast", &limiter, &filters)?,
+            Place::Host => on_host(KERNEL_TESTS, &limiter, &filters)?,
+            Place::Linux6_1 => guests.push(Series::Linux6_1),
+            Place::Linux6_12 => guests.push(Series::Linux6_12),
+        }
+    }
+    if !guests.is_empty() {
+        in_guests(&guests, &limiter, &filters)?;
+    }
+    Ok(())
+}
+
+fn on_host(arguments: &str, limiter: &Path, filters: &[String]) -> Result<()> {
+    tools::require(&[tools::LAB, tools::TESTS])?;
+    cargo()
+        .args(arguments.split(' '))
+        .arg("--")
+        .args(filters)
+        .env("LIMITER_BINARY", limiter)
+        .run()
+}
+
+/// A guest that also has the kernel tests, as `kernel-tests`.
+pub fn guest(series: Series, limiter: &Path) -> Result<Vm> {
+    let tests = build(&format!("{KERNEL_TESTS} --no-run"))?;
+    Vm::new(series, limiter, &[(&tests, "kernel-tests")])
+}
+
+fn in_guests(guests: &[Series], limiter: &Path, filters: &[String]) -> Result<()> {
+    let tests = build(&format!("{KERNEL_TESTS} --no-run"))?;
+    let listing = Command::new(tests).arg("--list").args(filters).read()?;
+    let (second_boot, first_boot): (Vec<_>, Vec<_>) = listing
+        .lines()
+        .filter_map(|line| line.strip_suffix(": test"))
+        .filter(|name| !name.contains("host_only"))
+        .partition(|name| name.contains("after_reboot"));
+    let ci = env::var("CI").is_ok_and(|value| value == "true");
+    let scripts = [first_boot, second_boot]
+        .into_iter()
+        .filter(|it| !it.is_empty());
+    let scripts: Vec<_> = scripts
+        .map(|names| {
+            let options = "--include-ignored --test-threads=2 --color=never --exact";
+            format!("CI={ci} kernel-tests {options} {}", names.join(" "))
+        })
+        .collect();
+    if scripts.is_empty() {
+        eprintln!("no test for the VMs has such a name");
+    }
+
+    let vms = guests.iter().map(|series| guest(*series, limiter));
+    let vms = vms.collect::<Result<Vec<_>>>()?;
+    let failures: Vec<_> = thread::scope(|scope| {
+        let start = |(vm, series): (Vm, &Series)| {
+            let (label, scripts) = (format!("[{:>4}] ", series.name()), &scripts);
+            scope.spawn(move || scripts.iter().try_for_each(|it| vm.run(it, &label)))
+        };
+        let runs: Vec<_> = vms.into_iter().zip(guests).map(start).collect();
+        let results = runs
+            .into_iter()
+            .map(|run| run.join().expect("a VM's thread"));
+        results
+            .filter_map(|it| Some(format!("{:#}", it.err()?)))
+            .collect()
+    });
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}

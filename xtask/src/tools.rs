@@ -1,0 +1,79 @@
+//! Other people's programs that the tasks need. To add one, add a line to a list.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::process::{Run, is_root, which};
+
+/// A program, and the Debian package that has it.
+pub struct Tool(pub &'static str, &'static str);
+
+/// What the lab runs. These are also carried into the VM, with their libraries.
+pub const LAB: &[Tool] = &[
+    Tool("curl", "curl"),
+    Tool("ethtool", "ethtool"),
+    Tool("ip", "iproute2"),
+    Tool("nft", "nftables"),
+    Tool("tc", "iproute2"),
+];
+
+/// What tests run on this machine only.
+pub const TESTS: &[Tool] = &[
+    // The reference for how a frame is classified.
+    Tool("tshark", "tshark"),
+];
+
+/// The peers that benchmarks measure, and their load generators.
+pub const BENCHMARKS: &[Tool] = &[
+    // For its hashlimit match.
+    Tool("iptables", "iptables"),
+];
+
+pub const VM: &[Tool] = &[
+    Tool("busybox", "busybox-static"),
+    Tool("modprobe", "kmod"),
+    Tool("qemu-system-x86_64", "qemu-system-x86"),
+];
+
+/// Installs those that are missing, saying so.
+pub fn require(lists: &[&[Tool]]) -> Result<()> {
+    let tools = lists.iter().copied().flatten();
+    let missing = tools.filter(|tool| which(tool.0).is_none());
+    let (programs, packages): (Vec<_>, Vec<_>) = missing.map(|tool| (tool.0, tool.1)).unzip();
+    if programs.is_empty() {
+        return Ok(());
+    }
+    ensure!(
+        which("apt-get").is_some(),
+        "these programs are missing, and there is no apt-get to install them: {}",
+        programs.join(", ")
+    );
+    eprintln!("installing with apt-get: {}", packages.join(" "));
+    update_package_lists()?;
+    apt_get()
+        .args(["install", "--yes", "--no-install-recommends"])
+        .args(packages)
+        .run()
+}
+
+pub fn update_package_lists() -> Result<()> {
+    apt_get().arg("update").run()
+}
+
+fn apt_get() -> Command {
+    let mut command = as_root();
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
+    command.args(["-o", "DPkg::Lock::Timeout=300"]);
+    command
+}
+
+/// `env`, through sudo unless this is root: settings and a command follow.
+pub fn as_root() -> Command {
+    if is_root() {
+        return Command::new("env");
+    }
+    let mut sudo = Command::new("sudo");
+    sudo.arg("env");
+    sudo
+}

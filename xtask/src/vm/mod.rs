@@ -1,0 +1,148 @@
+//! A QEMU guest on one of Debian's kernels, with a disk and with no network to the outside.
+
+mod image;
+mod kernel;
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use self::image::Image;
+use self::kernel::Kernel;
+pub use self::kernel::Series;
+use crate::process::Run;
+use crate::{root, tools};
+
+/// Each lab that is alive takes one pair.
+const VIRTIO_PAIRS: usize = 4;
+const TIME_LIMIT: &str = "30m";
+const SUCCESS: &str = "the guest's script succeeded";
+
+const BOOT: &str = r#"#!/bin/sh
+/bin/busybox --install -s /bin
+export PATH=/usr/bin:/sbin:/bin RUST_BACKTRACE=0 LIMITER_BINARY=/usr/bin/limiter
+mount -t devtmpfs dev /dev
+mount -t proc proc /proc
+mount -t sysfs sys /sys
+mount -t bpf bpf /sys/fs/bpf
+ip link set lo up
+modprobe -a virtio_pci virtio_blk virtio_net
+mount -t ext4 /dev/vda /mnt/disk 2>/dev/null ||
+    { mke2fs /dev/vda >/dev/null && mount -t ext4 /dev/vda /mnt/disk; }
+pairs=$(ls /sys/bus/virtio/drivers/virtio_net | grep ^virtio | xargs -r -n2 | tr ' ' + | xargs)
+[ -z "$pairs" ] || export LIMITER_VIRTIO_PAIRS="$pairs"
+"#;
+const POWER_OFF: &str = "umount /mnt/disk\npoweroff -f\n";
+
+pub struct Vm {
+    kernel: Kernel,
+    image: Image,
+    /// Mounted on `/mnt/disk`. It starts empty, and is kept from one boot to the next.
+    disk: PathBuf,
+}
+
+impl Vm {
+    /// A guest with `limiter`, and with `programs` under their given names in `/usr/bin`.
+    pub fn new(series: Series, limiter: &Path, programs: &[(&Path, &str)]) -> Result<Self> {
+        tools::require(&[tools::LAB, tools::VM])?;
+        let kernel = Kernel::fetch(series)?;
+        let folder = root().join("target/vm").join(series.name());
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
+        let image = Image::stage(folder.join("root"), &kernel)?;
+        for (program, name) in [(limiter, "limiter")].iter().chain(programs) {
+            image.add_program(program, &format!("/usr/bin/{name}"))?;
+        }
+        let disk = folder.join("disk");
+        File::create(&disk)?.set_len(64 << 20)?;
+        Ok(Self {
+            kernel,
+            image,
+            disk,
+        })
+    }
+
+    /// Boots, runs a shell script, and powers off. Each line of output is printed after `label`.
+    pub fn run(&self, script: &str, label: &str) -> Result<()> {
+        let init =
+            format!("{BOOT}(set -e\n{script}\n)\n[ $? = 0 ] && echo \"{SUCCESS}\"\n{POWER_OFF}");
+        let qemu = self.qemu(&init)?;
+        // QEMU warns there that the hubs have no way out, which is the intent.
+        let log = self.disk.with_file_name("qemu.log");
+        let mut guest = Command::new("timeout")
+            .args(["--foreground", TIME_LIMIT])
+            .arg(qemu.get_program())
+            .args(qemu.get_args())
+            .args(["-serial", "stdio"])
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(File::create(&log)?)
+            .spawn()
+            .context("cannot start QEMU")?;
+        let mut succeeded = false;
+        for line in BufReader::new(guest.stdout.take().context("no console")?).split(b'\n') {
+            match String::from_utf8_lossy(&line?).trim_end() {
+                SUCCESS => succeeded = true,
+                line => println!("{label}{line}"),
+            }
+        }
+        let status = guest.wait()?;
+        ensure!(
+            status.success(),
+            "QEMU failed or ran past {TIME_LIMIT} ({status}):\n{}",
+            fs::read_to_string(log)?
+        );
+        ensure!(succeeded, "the run on Linux {} failed", self.kernel.release);
+        Ok(())
+    }
+
+    /// Boots into a shell on this terminal.
+    pub fn shell(&self) -> Result<()> {
+        let greeting = "echo \"Linux $(uname -r), with limiter. Type exit to power off.\"";
+        let init = format!("{BOOT}{greeting}\nsetsid cttyhack /bin/sh\n{POWER_OFF}");
+        let mut qemu = self.qemu(&init)?;
+        qemu.args(["-serial", "mon:stdio"]).stdin(Stdio::inherit());
+        qemu.run()
+    }
+
+    fn qemu(&self, init: &str) -> Result<Command> {
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.args(["-nodefaults", "-no-reboot", "-display", "none"])
+            .args(["-smp", "2", "-m", "3G", "-accel", accelerator()])
+            .arg("-kernel")
+            .arg(self.kernel.image())
+            .arg("-initrd")
+            .arg(self.image.pack(init)?)
+            // A starved guest fails the timer check, and would distrust its fastest clock.
+            .args([
+                "-append",
+                "console=ttyS0 loglevel=1 panic=-1 no_timer_check tsc=reliable",
+            ])
+            .arg("-drive")
+            .arg(format!("file={},format=raw,if=virtio", self.disk.display()));
+        if self.kernel.series == Series::Linux6_12 {
+            for port in 0..2 * VIRTIO_PAIRS {
+                let hub = format!("hubport,id=port{port},hubid={}", port / 2);
+                let device = format!("virtio-net-pci,netdev=port{port},romfile=");
+                qemu.args(["-netdev", &hub, "-device", &device]);
+            }
+        }
+        Ok(qemu)
+    }
+}
+
+fn accelerator() -> &'static str {
+    // Some machines have /dev/kvm without the CPU feature that makes it work.
+    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let capable = cpu.split_whitespace().any(|it| it == "vmx" || it == "svm");
+    if capable && File::options().write(true).open("/dev/kvm").is_ok() {
+        "kvm"
+    } else {
+        // One thread for both CPUs, so that two guests side by side need only two cores.
+        "tcg,thread=single"
+    }
+}
