@@ -127,6 +127,12 @@ impl Pace {
         Ticks((cost.0 * self.scaled_price) >> self.shift)
     }
 
+    /// The price of [`Cost::ONE`] at a rate of events, without the arithmetic.
+    #[inline(always)]
+    pub const fn event_price(&self) -> Ticks {
+        Ticks(self.scaled_price)
+    }
+
     /// Decides on `cost` for a bucket that is full at `full_at`, and gives the new `full_at`.
     #[inline(always)]
     pub const fn admit(&self, full_at: Ticks, now: Ticks, cost: Cost) -> Result<Ticks, Refusal> {

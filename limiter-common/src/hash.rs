@@ -1,0 +1,65 @@
+//! Keyed hashes, so that nobody outside can aim at one set of a table.
+
+use bytemuck::Zeroable;
+
+use crate::address::Address;
+use crate::word::Word;
+
+/// A hash whose high bits choose a place in a table, and whose low bits tell keys apart there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hash(pub u64);
+
+impl Hash {
+    #[inline(always)]
+    pub const fn of(value: u64) -> Self {
+        Self((value ^ value >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+    }
+
+    /// A place among `N`, which is a power of two.
+    #[inline(always)]
+    pub fn pick<T, const N: usize>(self, places: &[T; N]) -> &T {
+        &places[(self.0 >> (64 - N.ilog2())) as usize]
+    }
+
+    #[inline(always)]
+    pub const fn below(self, count: u32) -> u32 {
+        (((self.0 >> 32) * count as u64) >> 32) as u32
+    }
+
+    /// The hash of the same key with `detail` added to it.
+    #[inline(always)]
+    pub const fn with(self, detail: u32) -> Self {
+        Self::of(self.0 ^ detail as u64)
+    }
+}
+
+/// One random odd multiplier for each word of a key. The products do not wait for one another.
+#[derive(Zeroable)]
+#[repr(C)]
+pub struct Secret([Word; 5]);
+
+impl Secret {
+    pub fn set(&self, random: [u64; 5]) {
+        for (word, random) in self.0.iter().zip(random) {
+            word.set(random | 1);
+        }
+    }
+
+    #[inline(always)]
+    pub fn address(&self, address: Address) -> Hash {
+        Hash::of(self.weigh(0, address))
+    }
+
+    /// Hashes two addresses and what else names a flow between them.
+    #[inline(always)]
+    pub fn pair(&self, remote: Address, local: Address, detail: u64) -> Hash {
+        let addresses = self.weigh(0, remote).wrapping_add(self.weigh(2, local));
+        Hash::of(addresses.wrapping_add(detail.wrapping_mul(self.0[4].get())))
+    }
+
+    #[inline(always)]
+    fn weigh(&self, first: usize, address: Address) -> u64 {
+        let high = address.high.wrapping_mul(self.0[first].get());
+        high.wrapping_add(address.low.wrapping_mul(self.0[first + 1].get()))
+    }
+}

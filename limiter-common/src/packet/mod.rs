@@ -1,0 +1,118 @@
+//! What the decision knows of a packet.
+
+mod parse;
+
+pub use parse::{parse, parse_quoted};
+
+use crate::address::{Address, Family};
+
+/// The bytes of a frame. The verifier rejects a parser over slices, so this is the only access.
+pub trait Frame {
+    /// `None` if the bytes are not all in the frame's first buffer.
+    fn load<const N: usize>(&self, offset: usize) -> Option<&[u8; N]>;
+    /// Its length, all buffers included.
+    fn bytes(&self) -> u32;
+
+    /// Lets the kernel programs keep `packet` on the stack. With BPF's ten registers, the compiler
+    /// would otherwise shuffle every field at every branch of the parser.
+    fn keep_in_memory(_packet: &mut Packet) {}
+}
+
+impl Frame for [u8] {
+    fn load<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
+        self.get(offset..)?.first_chunk()
+    }
+
+    fn bytes(&self) -> u32 {
+        self.len() as u32
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Cut off, malformed, or under more tags or headers than the parser follows.
+    Unreadable,
+    Udp,
+    Tcp,
+    /// Both ports hold the identifier.
+    EchoRequest,
+    EchoReply,
+    /// It quotes the packet that caused it.
+    IcmpError,
+    Icmp,
+    /// Another IP protocol.
+    Other,
+    /// A fragment after the first, which has no transport header.
+    LaterFragment,
+}
+
+/// Traffic without which the host loses its network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Housekeeping {
+    None,
+    Neighbours,
+    Dhcp,
+    PathMtu,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TcpFlags(pub u8);
+
+impl TcpFlags {
+    pub const FIN: u8 = 0x01;
+    pub const SYN: u8 = 0x02;
+    pub const RST: u8 = 0x04;
+    pub const PSH: u8 = 0x08;
+    pub const ACK: u8 = 0x10;
+
+    #[inline(always)]
+    pub const fn any(self, flags: u8) -> bool {
+        self.0 & flags != 0
+    }
+
+    #[inline(always)]
+    pub const fn opens(self) -> bool {
+        self.0 & (Self::SYN | Self::ACK) == Self::SYN
+    }
+}
+
+/// Fields that a packet lacks are zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packet {
+    pub family: Family,
+    pub source: Address,
+    pub destination: Address,
+    pub protocol: u8,
+    pub kind: Kind,
+    pub housekeeping: Housekeeping,
+    pub source_port: u16,
+    pub destination_port: u16,
+    pub tcp_flags: TcpFlags,
+    pub sequence: u32,
+    pub acknowledged: u32,
+    pub is_fragment: bool,
+    /// Shared by the fragments of one datagram.
+    pub datagram: u32,
+    /// Where in the frame the transport's data starts.
+    pub payload_offset: usize,
+}
+
+impl Packet {
+    /// What is known before any header is read. It is all zeros, which is the cheapest to write.
+    pub const UNREAD: Self = Self {
+        source: Address::v6(0),
+        destination: Address::v6(0),
+        family: Family::V4,
+        protocol: 0,
+        kind: Kind::Unreadable,
+        housekeeping: Housekeeping::None,
+        source_port: 0,
+        destination_port: 0,
+        tcp_flags: TcpFlags(0),
+        sequence: 0,
+        acknowledged: 0,
+        is_fragment: false,
+        datagram: 0,
+        payload_offset: 0,
+    };
+}

@@ -1,0 +1,279 @@
+//! Reads Ethernet, IP and transport headers.
+
+use core::mem::offset_of;
+
+use network_types::eth::{EthHdr, EtherType};
+use network_types::ip::{IpProto, Ipv4Hdr, Ipv6Hdr};
+use network_types::tcp::TcpHdr;
+use network_types::udp::UdpHdr;
+use network_types::vlan::VlanHdr;
+
+use super::{Frame, Housekeeping, Kind, Packet, TcpFlags};
+use crate::address::{Address, Family};
+
+const MAX_VLAN_TAGS: usize = 4;
+const MAX_EXTENSION_HEADERS: usize = 8;
+
+// In network byte order, as `EtherType` has them.
+const IPV4: u16 = EtherType::Ipv4 as u16;
+const IPV6: u16 = EtherType::Ipv6 as u16;
+const VLAN: u16 = EtherType::Ieee8021q as u16;
+const QINQ: u16 = EtherType::Ieee8021ad as u16;
+const OLD_QINQ: u16 = EtherType::Ieee8021QinQ1 as u16;
+
+const TCP: u8 = IpProto::Tcp as u8;
+const UDP: u8 = IpProto::Udp as u8;
+const ICMP: u8 = IpProto::Icmp as u8;
+const ICMPV6: u8 = IpProto::Ipv6Icmp as u8;
+const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
+const ROUTING: u8 = IpProto::Ipv6Route as u8;
+const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
+const DESTINATION_OPTIONS: u8 = IpProto::Ipv6Opts as u8;
+
+const ICMP_HEADER: usize = 8;
+const TCP_LENGTH_AND_FLAGS: usize = offset_of!(TcpHdr, _bitfield_1);
+
+/// Reads an Ethernet frame into `packet`, which is [`Packet::UNREAD`]; false if it holds no IP.
+/// What might be IP but cannot be read stays [`Kind::Unreadable`], with a source of zero if even
+/// that is out of reach.
+#[inline(always)]
+pub fn parse<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> bool {
+    F::keep_in_memory(packet);
+    let mut offset = EthHdr::LEN;
+    for _ in 0..MAX_VLAN_TAGS {
+        if !matches!(ether_type(frame, offset), VLAN | QINQ | OLD_QINQ) {
+            break;
+        }
+        offset += VlanHdr::LEN;
+    }
+    match ether_type(frame, offset) {
+        IPV4 => ipv4(frame, offset, packet),
+        IPV6 => ipv6(frame, offset, packet),
+        VLAN | QINQ | OLD_QINQ => None,
+        _ => return false,
+    };
+    true
+}
+
+/// The type of what starts at `offset`. A frame that ends before it counts as one more tag.
+#[inline(always)]
+fn ether_type<F: Frame + ?Sized>(frame: &F, offset: usize) -> u16 {
+    frame
+        .load(offset - size_of::<EtherType>())
+        .map_or(VLAN, |&bytes| u16::from_ne_bytes(bytes))
+}
+
+/// Reads the packet that the ICMP error `error` quotes, of which only eight transport bytes are
+/// sure to be there. Its `kind` is not set.
+#[inline(always)]
+pub fn parse_quoted<F: Frame + ?Sized>(frame: &F, error: &Packet) -> Option<Packet> {
+    let mut quoted = Packet::UNREAD;
+    let offset = error.payload_offset;
+    let length = match error.family {
+        Family::V4 => ipv4_header(frame.load(offset)?, &mut quoted)?,
+        Family::V6 => ipv6_header(frame.load(offset)?, &mut quoted)?,
+    };
+    let header = frame.load::<8>(offset + length)?;
+    match quoted.protocol {
+        TCP | UDP => ports(header, &mut quoted),
+        ICMP | ICMPV6 => echo_identifier(header, &mut quoted),
+        _ => {}
+    }
+    quoted.sequence = u32::from_be_bytes(field(header, offset_of!(TcpHdr, seq)));
+    Some(quoted)
+}
+
+#[inline(always)]
+fn field<const N: usize, const OF: usize>(header: &[u8; OF], offset: usize) -> [u8; N] {
+    *header[offset..].first_chunk().unwrap_or(&[0; N])
+}
+
+/// Gives the header's length.
+#[inline(always)]
+fn ipv4_header(header: &[u8; Ipv4Hdr::LEN], packet: &mut Packet) -> Option<usize> {
+    let address = |offset| Address::v4(u32::from_be_bytes(field(header, offset)));
+    packet.family = Family::V4;
+    packet.source = address(offset_of!(Ipv4Hdr, src_addr));
+    packet.destination = address(offset_of!(Ipv4Hdr, dst_addr));
+    packet.protocol = header[offset_of!(Ipv4Hdr, proto)];
+    let version_and_length = header[offset_of!(Ipv4Hdr, vihl)];
+    matches!(version_and_length, 0x45..=0x4f).then_some(usize::from(version_and_length & 0xf) * 4)
+}
+
+#[inline(always)]
+fn ipv6_header(header: &[u8; Ipv6Hdr::LEN], packet: &mut Packet) -> Option<usize> {
+    let address = |offset| Address {
+        high: u64::from_be_bytes(field(header, offset)),
+        low: u64::from_be_bytes(field(header, offset + 8)),
+    };
+    packet.family = Family::V6;
+    packet.source = address(offset_of!(Ipv6Hdr, src_addr));
+    packet.destination = address(offset_of!(Ipv6Hdr, dst_addr));
+    packet.protocol = header[offset_of!(Ipv6Hdr, next_hdr)];
+    (header[offset_of!(Ipv6Hdr, vcf)] >> 4 == 6).then_some(Ipv6Hdr::LEN)
+}
+
+#[inline(always)]
+fn ipv4<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Option<()> {
+    const MORE_FRAGMENTS: u16 = 0x2000;
+    const FRAGMENT_OFFSET: u16 = 0x1fff;
+
+    let header = frame.load(offset)?;
+    let length = ipv4_header(header, packet)?;
+    let fragment = u16::from_be_bytes(field(header, offset_of!(Ipv4Hdr, frags)));
+    if fragment & (MORE_FRAGMENTS | FRAGMENT_OFFSET) != 0 {
+        let identifier = u16::from_be_bytes(field(header, offset_of!(Ipv4Hdr, id)));
+        // IPv4 numbers the datagrams of each protocol apart.
+        packet.datagram = u32::from(packet.protocol) << 16 | u32::from(identifier);
+        packet.is_fragment = true;
+        if fragment & FRAGMENT_OFFSET != 0 {
+            packet.kind = Kind::LaterFragment;
+            return Some(());
+        }
+    }
+    match packet.protocol {
+        ICMP => icmp(frame, offset + length, packet),
+        _ => transport(frame, offset + length, packet, (67, 68)),
+    }
+}
+
+#[inline(always)]
+fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Option<()> {
+    const FRAGMENT_OFFSET: u16 = 0xfff8;
+
+    let header = frame.load(offset)?;
+    let mut offset = offset + ipv6_header(header, packet)?;
+    let hop_limit = header[offset_of!(Ipv6Hdr, hop_limit)];
+    let mut followed = 0;
+    while matches!(
+        packet.protocol,
+        HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS
+    ) {
+        if followed == MAX_EXTENSION_HEADERS {
+            return None;
+        }
+        followed += 1;
+        let extension = frame.load::<8>(offset)?;
+        let is_fragment = packet.protocol == FRAGMENT;
+        packet.protocol = extension[0];
+        offset += 8;
+        if !is_fragment {
+            offset += usize::from(extension[1]) * 8;
+            continue;
+        }
+        packet.datagram = u32::from_be_bytes(field(extension, 4));
+        packet.is_fragment = true;
+        if u16::from_be_bytes(field(extension, 2)) & FRAGMENT_OFFSET != 0 {
+            packet.kind = Kind::LaterFragment;
+            return Some(());
+        }
+    }
+    match packet.protocol {
+        ICMPV6 => icmpv6(frame, offset, packet, hop_limit),
+        _ => transport(frame, offset, packet, (547, 546)),
+    }
+}
+
+#[inline(always)]
+fn transport<F: Frame + ?Sized>(
+    frame: &F,
+    offset: usize,
+    packet: &mut Packet,
+    dhcp_reply_ports: (u16, u16),
+) -> Option<()> {
+    match packet.protocol {
+        UDP => {
+            ports(frame.load::<{ UdpHdr::LEN }>(offset)?, packet);
+            packet.kind = Kind::Udp;
+            if (packet.source_port, packet.destination_port) == dhcp_reply_ports {
+                packet.housekeeping = Housekeeping::Dhcp;
+            }
+        }
+        TCP => {
+            let header = frame.load::<{ TcpHdr::LEN }>(offset)?;
+            ports(header, packet);
+            packet.kind = Kind::Tcp;
+            packet.sequence = u32::from_be_bytes(field(header, offset_of!(TcpHdr, seq)));
+            packet.acknowledged = u32::from_be_bytes(field(header, offset_of!(TcpHdr, ack_seq)));
+            packet.tcp_flags = TcpFlags(header[TCP_LENGTH_AND_FLAGS + 1]);
+            packet.payload_offset = offset + usize::from(header[TCP_LENGTH_AND_FLAGS] >> 4) * 4;
+        }
+        _ => packet.kind = Kind::Other,
+    }
+    Some(())
+}
+
+/// TCP and UDP keep their ports in the same place.
+#[inline(always)]
+fn ports<const N: usize>(header: &[u8; N], packet: &mut Packet) {
+    packet.source_port = u16::from_be_bytes(field(header, offset_of!(UdpHdr, src)));
+    packet.destination_port = u16::from_be_bytes(field(header, offset_of!(UdpHdr, dst)));
+}
+
+#[inline(always)]
+fn echo_identifier(header: &[u8; ICMP_HEADER], packet: &mut Packet) {
+    packet.source_port = u16::from_be_bytes(field(header, 4));
+    packet.destination_port = packet.source_port;
+}
+
+/// Types and codes are those of RFC 792 and RFC 1191.
+#[inline(always)]
+fn icmp<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Option<()> {
+    let header = frame.load::<ICMP_HEADER>(offset)?;
+    let kind = match header[0] {
+        0 => Kind::EchoReply,
+        8 => Kind::EchoRequest,
+        3 | 11 | 12 => Kind::IcmpError,
+        _ => Kind::Icmp,
+    };
+    let housekeeping = match header {
+        [3, 4, ..] => Housekeeping::PathMtu,
+        _ => Housekeeping::None,
+    };
+    icmp_message(header, offset, packet, kind, housekeeping);
+    Some(())
+}
+
+/// Types are those of RFC 4443, RFC 4861 and RFC 3810.
+#[inline(always)]
+fn icmpv6<F: Frame + ?Sized>(
+    frame: &F,
+    offset: usize,
+    packet: &mut Packet,
+    hop_limit: u8,
+) -> Option<()> {
+    let header = frame.load::<ICMP_HEADER>(offset)?;
+    let kind = match header[0] {
+        1..=4 => Kind::IcmpError,
+        128 => Kind::EchoRequest,
+        129 => Kind::EchoReply,
+        _ => Kind::Icmp,
+    };
+    let is_link_local = packet.source.high >> 54 == 0xfe80 >> 6;
+    let housekeeping = match header[0] {
+        2 => Housekeeping::PathMtu,
+        // No router forwards a packet without lowering its hop limit.
+        133..=137 if hop_limit == 255 => Housekeeping::Neighbours,
+        // A snooping switch stops passing solicitations to a host that misses listener queries.
+        130 if is_link_local => Housekeeping::Neighbours,
+        _ => Housekeeping::None,
+    };
+    icmp_message(header, offset, packet, kind, housekeeping);
+    Some(())
+}
+
+#[inline(always)]
+fn icmp_message(
+    header: &[u8; ICMP_HEADER],
+    offset: usize,
+    packet: &mut Packet,
+    kind: Kind,
+    housekeeping: Housekeeping,
+) {
+    if matches!(kind, Kind::EchoRequest | Kind::EchoReply) {
+        echo_identifier(header, packet);
+    }
+    packet.kind = kind;
+    packet.housekeeping = housekeeping;
+    packet.payload_offset = offset + ICMP_HEADER;
+}

@@ -1,0 +1,190 @@
+//! Packet rules, compiled so that finding those that match takes a few table reads.
+
+use core::ops::{BitAnd, BitOrAssign, Not};
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::address::{Address, Family};
+use crate::bucket::Pace;
+use crate::counters::RuleCounts;
+use crate::hash::Hash;
+use crate::machine::{Fault, Machine};
+use crate::packet::Packet;
+use crate::table::Set;
+use crate::traffic::Traffic;
+use crate::tree::Root;
+
+pub const MAX_RULES: usize = 32;
+/// Room for the tables of all four rule sets.
+pub const TABLE_SLOTS: usize = 128;
+/// How many different combinations of `from` and `except` the listed addresses can fall in.
+pub const MAX_CLASSES: usize = 1 << 14;
+pub const MAX_NAME_BYTES: usize = 64;
+
+/// A bit for each rule, in the order in which they are checked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct RuleMask(pub u32);
+
+impl RuleMask {
+    pub const NONE: Self = Self(0);
+
+    pub const fn only(rule: usize) -> Self {
+        Self(1 << rule)
+    }
+
+    #[inline(always)]
+    pub const fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    /// Removes the first rule, and gives a mask of it alone.
+    #[inline(always)]
+    pub const fn take_first(&mut self) -> Self {
+        let first = self.0 & self.0.wrapping_neg();
+        self.0 ^= first;
+        Self(first)
+    }
+
+    /// Where a mask's one rule is stored. BPF cannot count zeros, so rules are kept in the order
+    /// of this de Bruijn product, which differs for each bit.
+    #[inline(always)]
+    pub const fn place(self) -> usize {
+        (self.0.wrapping_mul(0x077c_b531) >> 27) as usize
+    }
+}
+
+impl BitAnd for RuleMask {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+impl BitOrAssign for RuleMask {
+    #[inline(always)]
+    fn bitor_assign(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}
+
+impl Not for RuleMask {
+    type Output = Self;
+
+    #[inline(always)]
+    fn not(self) -> Self {
+        Self(!self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Rule {
+    pub pace: Pace,
+    /// What is kept of a source address to make its key, by [`Family`].
+    pub key_masks: [Address; 2],
+    /// The slot of its buckets and counters.
+    pub table_slot: u32,
+    pub sets: u32,
+    pub flags: u64,
+    /// Only userspace reads this.
+    pub label: Label,
+}
+
+/// Lets a later command tell whose table and counters these are.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Label {
+    /// UTF-8, padded with zeros.
+    pub name: [u8; MAX_NAME_BYTES],
+    /// Equal for rules that are the same, and so keep their buckets.
+    pub digest: [u8; 16],
+    /// What the slot's counters held before this rule got it.
+    pub counted_before: RuleCounts,
+}
+
+impl Rule {
+    pub const OBSERVES: u64 = 1;
+    pub const COUNTS_BYTES: u64 = 2;
+    /// Many callers share a bucket, so known ones may overdraw it.
+    pub const SHARED: u64 = 4;
+
+    #[inline(always)]
+    pub const fn has(&self, flag: u64) -> bool {
+        self.flags & flag != 0
+    }
+
+    pub fn name(&self) -> &str {
+        let name = core::str::from_utf8(&self.label.name).unwrap_or_default();
+        name.trim_end_matches('\0')
+    }
+
+    /// The set that holds the bucket of `source`, and its key there.
+    #[inline(always)]
+    pub fn bucket<'m>(
+        &self,
+        machine: &'m impl Machine,
+        family: Family,
+        source: Address,
+    ) -> Option<(&'m Set, Hash)> {
+        let key = source.masked(self.key_masks[family as usize]);
+        let key = machine.shared().secret.address(key);
+        let set = machine.set(self.table_slot, key.below(self.sets));
+        if set.is_none() {
+            machine.report(Fault::MissingTable {
+                slot: self.table_slot,
+            });
+        }
+        Some((set?, key))
+    }
+}
+
+/// A whole policy's packet rules. It does not change while a selection names it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct RuleSet {
+    /// The lists' tree, by [`Family`].
+    pub roots: [Root; 2],
+    /// Nonzero where the family has listed addresses. Otherwise all are of class 0.
+    pub listed: [u32; 2],
+    /// Nonzero if denied sources are only counted.
+    pub observes: u32,
+    pub all: RuleMask,
+    pub by_traffic: [RuleMask; 8],
+    /// Indexed by [`RuleMask::place`].
+    pub rules: [Rule; MAX_RULES],
+    /// Names the policy and lists that this was compiled from. Only userspace reads it.
+    pub digest: [u8; 32],
+    pub by_class: [RuleMask; MAX_CLASSES],
+    pub by_port: [RuleMask; 1 << 16],
+    pub by_source_port: [RuleMask; 1 << 16],
+}
+
+impl RuleSet {
+    /// The rules that count `packet` as `traffic`, whatever its source.
+    #[inline(always)]
+    pub fn matching(&self, traffic: Traffic, packet: &Packet) -> RuleMask {
+        let rules = self.by_traffic[traffic as usize];
+        if !traffic.has_ports() {
+            return rules;
+        }
+        rules
+            & self.by_port[usize::from(packet.destination_port)]
+            & self.by_source_port[usize::from(packet.source_port)]
+    }
+
+    #[inline(always)]
+    pub fn rule(&self, only: RuleMask) -> &Rule {
+        &self.rules[only.place()]
+    }
+
+    /// Each rule with its bit, in the order in which they are checked.
+    pub fn iter(&self) -> impl Iterator<Item = (RuleMask, &Rule)> {
+        (0..MAX_RULES)
+            .map(RuleMask::only)
+            .filter(|&only| !(self.all & only).is_empty())
+            .map(|only| (only, self.rule(only)))
+    }
+}

@@ -1,0 +1,101 @@
+//! What the lists and the live entries say of a source.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::address::{Address, Family};
+use crate::bucket::Ticks;
+use crate::generation::Selection;
+use crate::machine::Machine;
+use crate::rules::{MAX_CLASSES, RuleMask, RuleSet};
+use crate::tree::{self, Root};
+
+/// Values in the lists' tree. A smaller one indexes [`RuleSet::by_class`].
+pub const ALLOWED: u32 = MAX_CLASSES as u32;
+pub const DENIED: u32 = ALLOWED + 1;
+
+/// The live entries' tree, by [`Family`]. Its values are zero, or the index of a [`Live`].
+pub const LIVE_ROOTS: [Root; 2] = [
+    Root { first: 0, bits: 12 },
+    Root {
+        first: 1 << 12,
+        bits: 0,
+    },
+];
+
+/// What all the live entries that cover a range come to. It takes the place of one node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Live {
+    pub allowed_until: Ticks,
+    pub denied_until: Ticks,
+    pub unused: [u64; 6],
+}
+
+impl Live {
+    /// What holds where both do.
+    pub fn joined(self, other: Self) -> Self {
+        Self {
+            allowed_until: self.allowed_until.max(other.allowed_until),
+            denied_until: self.denied_until.max(other.denied_until),
+            ..self
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Allowed,
+    Denied,
+    /// Subject to these rules, where they match the packet.
+    Ruled(RuleMask),
+}
+
+/// Allow wins over deny, wherever each comes from.
+#[inline(always)]
+pub fn standing(
+    machine: &impl Machine,
+    selection: Selection,
+    rules: &RuleSet,
+    family: Family,
+    source: Address,
+) -> Standing {
+    let mut class = 0;
+    if let (Some(slot), 1..) = (selection.rule_slot(), rules.listed[family as usize]) {
+        let root = rules.roots[family as usize];
+        class = tree::find(machine, slot, root, family, source).unwrap_or(ALLOWED);
+    }
+    if class == ALLOWED {
+        return Standing::Allowed;
+    }
+    if let Some(live) = live(machine, selection, family, source) {
+        let now = machine.now();
+        if live.allowed_until > now {
+            return Standing::Allowed;
+        }
+        if live.denied_until > now {
+            return Standing::Denied;
+        }
+    }
+    if class == DENIED {
+        return Standing::Denied;
+    }
+    Standing::Ruled(rules.by_class[class as usize % MAX_CLASSES])
+}
+
+#[inline(always)]
+fn live(
+    machine: &impl Machine,
+    selection: Selection,
+    family: Family,
+    source: Address,
+) -> Option<&Live> {
+    let slot = selection.live_slot()?;
+    let root = match family {
+        Family::V4 => LIVE_ROOTS[0],
+        Family::V6 => LIVE_ROOTS[1],
+    };
+    match tree::find(machine, slot, root, family, source)? {
+        0 => None,
+        index => machine.node(slot, index).map(bytemuck::must_cast_ref),
+    }
+}

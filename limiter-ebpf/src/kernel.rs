@@ -1,0 +1,138 @@
+//! The maps and helpers that the decision runs on.
+
+use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd};
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::{
+    BPF_F_CURRENT_NETNS, BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_TCP_LISTEN, BPF_TCP_NEW_SYN_RECV,
+    BPF_TCP_TIME_WAIT,
+};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, PerCpuArray};
+use aya_ebpf::helpers::{bpf_ktime_get_ns, bpf_sk_release, bpf_skc_lookup_tcp};
+use aya_ebpf::macros::btf_map;
+use limiter_common::address::Family;
+use limiter_common::counters::Counters;
+use limiter_common::generation::{SLOTS, TREE_SLOTS};
+use limiter_common::machine::{Machine, Shared};
+use limiter_common::packet::Packet;
+use limiter_common::rules::{RuleSet, TABLE_SLOTS};
+use limiter_common::table::Set;
+use limiter_common::tree::Node;
+use limiter_common::word::{Atomics, Word};
+
+/// A mappable array starts on a page, so its 64-byte values each take one cache line.
+const MAPPED: usize = BPF_F_MMAPABLE as usize;
+const ANY_LENGTH: usize = MAPPED | BPF_F_INNER_MAP as usize;
+
+#[btf_map]
+static SHARED: Array<Shared, 1, MAPPED> = Array::new();
+#[btf_map]
+static RULES: Array<RuleSet, { SLOTS as usize }, MAPPED> = Array::new();
+#[btf_map]
+static TREES: ArrayOfMaps<Array<Node, 1, ANY_LENGTH>, { TREE_SLOTS as usize }> = ArrayOfMaps::new();
+#[btf_map]
+static TABLES: ArrayOfMaps<Array<Set, 1, ANY_LENGTH>, TABLE_SLOTS> = ArrayOfMaps::new();
+#[btf_map]
+static COUNTERS: PerCpuArray<Counters, 1> = PerCpuArray::new();
+
+#[inline(always)]
+pub fn counters() -> Option<*mut Counters> {
+    COUNTERS.get_ptr_mut(0)
+}
+
+pub struct Kernel<'a, C> {
+    context: &'a C,
+    shared: &'static Shared,
+}
+
+impl<'a, C: EbpfContext> Kernel<'a, C> {
+    #[inline(always)]
+    pub fn new(context: &'a C) -> Option<Self> {
+        let shared = SHARED.get(0)?;
+        Some(Self { context, shared })
+    }
+}
+
+impl<C> Atomics for Kernel<'_, C> {
+    #[inline(always)]
+    fn fetch_add(word: &Word, amount: u64) -> u64 {
+        // SAFETY: the pointer comes from a live atomic.
+        unsafe { atomic_xadd::<u64, u64, { SeqCst }>(word.0.as_ptr(), amount) }
+    }
+
+    #[inline(always)]
+    fn compare_swap(word: &Word, expected: u64, new: u64) -> u64 {
+        // SAFETY: the pointer comes from a live atomic.
+        unsafe { atomic_cxchg::<u64, { SeqCst }, { SeqCst }>(word.0.as_ptr(), expected, new).0 }
+    }
+}
+
+impl<C: EbpfContext> Machine for Kernel<'_, C> {
+    #[inline(always)]
+    fn shared(&self) -> &Shared {
+        self.shared
+    }
+
+    #[inline(always)]
+    fn rule_set(&self, slot: u32) -> Option<&RuleSet> {
+        RULES.get(slot)
+    }
+
+    #[inline(always)]
+    fn node(&self, tree_slot: u32, index: u32) -> Option<&Node> {
+        TREES.get_value(tree_slot, &index)
+    }
+
+    #[inline(always)]
+    fn set(&self, table_slot: u32, index: u32) -> Option<&Set> {
+        TABLES.get_value(table_slot, &index)
+    }
+
+    #[inline(always)]
+    fn monotonic_nanos(&self) -> u64 {
+        // SAFETY: the helper takes no arguments.
+        unsafe { bpf_ktime_get_ns() }
+    }
+
+    #[inline(always)]
+    fn has_socket_for(&self, packet: &Packet) -> bool {
+        // A `bpf_sock_tuple`: source, destination, then their ports, all in network order.
+        let ports =
+            (u32::from(packet.source_port) << 16 | u32::from(packet.destination_port)).to_be();
+        let (source, destination) = (packet.source, packet.destination);
+        let lookup = |tuple: *mut u64, length| {
+            let here = BPF_F_CURRENT_NETNS as u64;
+            // SAFETY: the tuple is `length` bytes long, and a socket is released before returning.
+            unsafe {
+                let socket =
+                    bpf_skc_lookup_tcp(self.context.as_ptr(), tuple.cast(), length, here, 0);
+                if socket.is_null() {
+                    return false;
+                }
+                let state = (*socket).state;
+                bpf_sk_release(socket.cast());
+                // A forged SYN is enough to make a half-open socket.
+                !matches!(
+                    state,
+                    BPF_TCP_LISTEN | BPF_TCP_NEW_SYN_RECV | BPF_TCP_TIME_WAIT
+                )
+            }
+        };
+        match packet.family {
+            Family::V4 => {
+                let addresses = (source.low << 32 | destination.low & 0xffff_ffff).to_be();
+                lookup([addresses, ports.into()].as_mut_ptr(), 12)
+            }
+            Family::V6 => {
+                let mut tuple = [
+                    source.high.to_be(),
+                    source.low.to_be(),
+                    destination.high.to_be(),
+                    destination.low.to_be(),
+                    ports.into(),
+                ];
+                lookup(tuple.as_mut_ptr(), 36)
+            }
+        }
+    }
+}
