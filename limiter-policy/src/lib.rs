@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod address_set;
+pub mod compile;
 mod describe;
 pub mod edit;
 mod file;

@@ -99,6 +99,16 @@ impl Tier {
     }
 }
 
+impl Mode {
+    /// Its name in a policy file.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Enforce => "enforce",
+            Self::Observe => "observe",
+        }
+    }
+}
+
 /// Addresses as a policy names them: prefixes, and lists by name (without the `@`).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Addresses {

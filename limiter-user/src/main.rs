@@ -1,7 +1,13 @@
 //! The `limiter` command.
 
+mod change;
+mod clock;
 mod commands;
+mod kernel;
+mod net;
 mod paths;
+mod state;
+mod status;
 
 use std::process::ExitCode;
 

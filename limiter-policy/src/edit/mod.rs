@@ -11,7 +11,7 @@ use toml_edit::{
 };
 
 use crate::text::{TextError, quoted, suggest};
-use crate::{Tier, XdpMode};
+use crate::{Mode, Tier, XdpMode};
 
 /// Adds the interfaces that are not there yet. With a mode, sets it for all of `names`.
 pub fn add_interfaces(
@@ -38,6 +38,14 @@ pub fn add_interfaces(
                 set(modes, name, mode.name().into());
             }
         }
+        Ok(())
+    })
+}
+
+/// Sets the mode of the whole policy.
+pub fn set_mode(text: &str, mode: Mode) -> Result<String, TextError> {
+    edited(text, |root| {
+        set(root, "mode", mode.name().into());
         Ok(())
     })
 }

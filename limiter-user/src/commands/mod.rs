@@ -1,13 +1,44 @@
 //! One module a command.
 
+mod apply;
+mod attach;
 mod check;
+mod confirm;
+mod detach;
+mod entries;
+mod limit;
+mod mode;
+mod report;
+mod status;
 
 use anyhow::Result;
 
 use crate::paths::Paths;
+use crate::state::Treatment;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Protect interfaces: add them, and a rate if given, to the policy, and apply it
+    Attach(attach::Args),
+    /// Take the programs off, leaving the policy file as it is
+    Detach(detach::Args),
+    /// Put the policy file in force, all or nothing
+    Apply(apply::Args),
+    /// Keep a change that was made with --confirm-within
+    Confirm(confirm::Args),
+    /// Edit or list the policy's rules
+    #[command(subcommand)]
+    Limit(limit::Command),
+    /// Addresses that are never limited
+    #[command(subcommand)]
+    Allow(entries::Command),
+    /// Addresses that are always refused
+    #[command(subcommand)]
+    Deny(entries::Command),
+    /// The panic switch: refuse nothing until told otherwise
+    Mode(mode::Args),
+    /// Show what is attached, and the counters
+    Status(status::Args),
     /// Validate the policy, and say in words what each rule does
     Check(check::Args),
 }
@@ -15,6 +46,15 @@ pub enum Command {
 impl Command {
     pub fn run(self, paths: &Paths) -> Result<()> {
         match self {
+            Self::Attach(args) => args.run(paths),
+            Self::Detach(args) => args.run(paths),
+            Self::Apply(args) => args.run(paths),
+            Self::Confirm(args) => args.run(paths),
+            Self::Limit(command) => command.run(paths),
+            Self::Allow(command) => command.run(paths, Treatment::Allow),
+            Self::Deny(command) => command.run(paths, Treatment::Deny),
+            Self::Mode(args) => args.run(paths),
+            Self::Status(args) => args.run(paths),
             Self::Check(args) => args.run(paths),
         }
     }

@@ -1,0 +1,58 @@
+//! Builds the tree of the live entries.
+
+use std::collections::HashMap;
+
+use bytemuck::Zeroable;
+use ipnet::IpNet;
+use limiter_common::address::Family;
+use limiter_common::standing::{LIVE_ROOTS, Live};
+use limiter_common::tree::Node;
+
+use super::tree;
+
+/// Entries may overlap and repeat. An address gets the latest time that any of them gives it.
+pub fn live_tree(mut entries: Vec<(IpNet, Live)>) -> Vec<Node> {
+    // A prefix sorts before those inside it.
+    entries.sort_unstable_by_key(|(prefix, _)| (prefix.network(), prefix.prefix_len()));
+    let roots = LIVE_ROOTS.iter().map(|root| 1 << root.bits).sum();
+    let mut nodes = vec![Node::zeroed(); roots];
+    let mut stored = HashMap::from([(Live::default(), 0)]);
+
+    for family in [Family::V4, Family::V6] {
+        let mut steps = Vec::new();
+        let mut step = |start, live: Live| {
+            let store = || tree::store(&mut nodes, bytemuck::must_cast(live));
+            tree::push_step(&mut steps, start, *stored.entry(live).or_insert_with(store));
+        };
+        // The prefixes around the current address, outermost first, and where each ends.
+        let mut open: Vec<(Option<u128>, Live)> = Vec::new();
+        let around = |open: &[(_, Live)]| open.last().map_or(Live::default(), |&(_, live)| live);
+        let of_family = entries
+            .iter()
+            .filter(|(prefix, _)| Family::of(prefix.addr()) == family);
+        for entry in of_family.map(Some).chain([None]) {
+            let edges = entry.map(|&(prefix, live)| (edges(prefix), live));
+            let has_ended = |end: u128| edges.is_none_or(|((start, _), _)| end <= start);
+            while let Some((Some(end), _)) = open.pop_if(|(end, _)| end.is_some_and(has_ended)) {
+                step(end, around(&open));
+            }
+            if let Some(((start, end), live)) = edges {
+                let live = around(&open).joined(live);
+                open.push((end, live));
+                step(start, live);
+            }
+        }
+        tree::fill(&mut nodes, LIVE_ROOTS[family as usize], &steps);
+    }
+    nodes
+}
+
+fn edges(prefix: IpNet) -> (u128, Option<u128>) {
+    match prefix {
+        IpNet::V4(net) => {
+            let (first, last) = (net.network().to_bits(), net.broadcast().to_bits());
+            tree::edges(Family::V4, first.into(), last.into())
+        }
+        IpNet::V6(net) => tree::edges(Family::V6, net.network().into(), net.broadcast().into()),
+    }
+}

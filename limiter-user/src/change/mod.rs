@@ -1,0 +1,219 @@
+//! Every change to a running system. Each works out the next [`State`], and hands it to the
+//! reconciler, which alone writes to the kernel.
+
+mod drift;
+mod guards;
+mod reconcile;
+
+use std::fs;
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+pub use drift::drift;
+use limiter_policy::Policy;
+use limiter_policy::text::{format_duration, parse_duration, quoted};
+use reconcile::{Interfaces, Plan};
+use serde::Serialize;
+
+use crate::kernel::{Attached, Pins};
+use crate::paths::Paths;
+use crate::state::{Applied, Folder, Lock, Setting, State, Trial, Wanted, boot_id};
+
+#[derive(clap::Args, Clone, Debug, Default)]
+#[group(skip)]
+pub struct Options {
+    /// Undo the change unless `limiter confirm` follows within this time
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub confirm_within: Option<Duration>,
+    /// Go ahead even if the change denies the address of this SSH session
+    #[arg(long)]
+    pub force: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Outcome {
+    pub changed: bool,
+    /// The interfaces that carry the programs now.
+    pub interfaces: Vec<Attached>,
+    /// The panic switch.
+    pub observes: bool,
+    /// Set while a change awaits confirmation.
+    pub undone_in_seconds: Option<u64>,
+    /// They have gone to standard error already.
+    pub warnings: Vec<String>,
+}
+
+impl Outcome {
+    /// Says it at once, since the change may be about to cut the reader off.
+    fn warn(&mut self, warning: impl ToString) {
+        let warning = warning.to_string();
+        eprintln!("warning: {warning}");
+        self.warnings.push(warning);
+    }
+}
+
+/// The right to change the system. Other commands wait until it is dropped.
+pub struct Change<'a> {
+    paths: &'a Paths,
+    options: &'a Options,
+    folder: Folder,
+    pins: Pins,
+    state: State,
+    _lock: Lock,
+}
+
+impl<'a> Change<'a> {
+    pub fn begin(paths: &'a Paths, options: &'a Options) -> Result<Self> {
+        let folder = Folder::new(&paths.state_dir);
+        let lock = folder.lock()?;
+        Ok(Self {
+            paths,
+            options,
+            pins: Pins::new(&paths.pin_dir),
+            state: folder.read()?,
+            folder,
+            _lock: lock,
+        })
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// Puts `applied` in force, on all of its interfaces.
+    pub fn apply(self, applied: &Applied) -> Result<Outcome> {
+        self.put_in_force(applied, None)
+    }
+
+    /// Edits the policy file and applies it, or does neither.
+    pub fn edit(self, edit: impl FnOnce(&str) -> Result<String>) -> Result<(Applied, Outcome)> {
+        let on_disk = self.policy_file()?;
+        let on_trial = match &self.state.trial {
+            Some(Trial {
+                edited_from: Some(from),
+                setting,
+                ..
+            }) if *from == on_disk => setting.policy,
+            _ => None,
+        };
+        let text = match on_trial {
+            Some(id) => edit(&self.folder.policy(id)?.0)?,
+            None => edit(&on_disk)?,
+        };
+        let applied = Applied::from_text(text, &self.paths.config)?;
+        let edited_from = (applied.text != on_disk).then_some(on_disk);
+        let outcome = self.put_in_force(&applied, edited_from)?;
+        Ok((applied, outcome))
+    }
+
+    /// Changes what is not in the policy: the live entries and the panic switch.
+    pub fn amend(self, amend: impl Fn(&mut Setting)) -> Result<Outcome> {
+        let next = self.next(amend);
+        self.carry_out(Plan::new(next, Interfaces::Leave))
+    }
+
+    /// Takes the programs off `names`, or off everything.
+    pub fn detach(self, names: &[String]) -> Result<Outcome> {
+        for name in names {
+            let attached = &self.state.in_force().interfaces;
+            ensure!(
+                attached.iter().any(|wanted| wanted.name == *name),
+                "limiter is not attached to {}\n  try: limiter status",
+                quoted(name)
+            );
+        }
+        let is_kept = |wanted: &Wanted| !names.is_empty() && !names.contains(&wanted.name);
+        let next = self.next(|setting| setting.interfaces.retain(is_kept));
+        self.carry_out(Plan::new(next, Interfaces::Prune))
+    }
+
+    pub fn confirm(self) -> Result<Outcome> {
+        let mut next = self.state.clone();
+        let trial = next.trial.take().context(
+            "no change awaits confirmation: if there was one, its time ran out and it was undone",
+        )?;
+        let mut save = None;
+        if let (Some(before), Some(id)) = (trial.edited_from, trial.setting.policy) {
+            let (edited, on_disk) = (self.folder.policy(id)?.0, self.policy_file()?);
+            ensure!(
+                on_disk == before || on_disk == edited,
+                "{} was changed during the trial, and saving the change on trial would overwrite \
+                 that\n  try: limiter apply --confirm-within 60s, then confirm",
+                self.paths.config.display()
+            );
+            save = Some(edited);
+        }
+        next.confirmed = trial.setting;
+        next.undone = None;
+        self.carry_out(Plan {
+            save,
+            ..Plan::new(next, Interfaces::Prune)
+        })
+    }
+
+    fn put_in_force(self, applied: &Applied, edited_from: Option<String>) -> Result<Outcome> {
+        if let (Some(seconds), None) = (self.state.undone_in_seconds(), self.options.confirm_within)
+        {
+            bail!(
+                "another change is on trial, and is undone in {} unless confirmed\n  try: limiter \
+                 confirm first, or add this change to the trial with --confirm-within",
+                format_duration(Duration::from_secs(seconds))
+            );
+        }
+        let mut next = self.next(|setting| setting.adopt(applied));
+        let mut save = None;
+        match &mut next.trial {
+            Some(trial) => trial.edited_from = edited_from,
+            None => {
+                next.undone = None;
+                save = edited_from.map(|_| applied.text.clone());
+            }
+        }
+        self.carry_out(Plan {
+            applied: Some(applied),
+            save,
+            ..Plan::new(next, Interfaces::Attach)
+        })
+    }
+
+    /// With `--confirm-within` the edit is on trial. Otherwise it holds whatever becomes of a trial.
+    fn next(&self, edit: impl Fn(&mut Setting)) -> State {
+        let mut next = self.state.clone();
+        if self.options.confirm_within.is_none() {
+            next.settings_mut().for_each(edit);
+            return next;
+        }
+        let trial = next.trial.get_or_insert_with(|| Trial {
+            setting: self.state.confirmed.clone(),
+            boot_id: boot_id(),
+            // The reconciler starts the clock, once the slow work is done.
+            deadline: Duration::MAX,
+            edited_from: None,
+        });
+        edit(&mut trial.setting);
+        next
+    }
+
+    /// Empty if there is none yet.
+    fn policy_file(&self) -> Result<String> {
+        match fs::metadata(&self.paths.config) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
+            _ => Ok(Policy::read_text(&self.paths.config)?),
+        }
+    }
+}
+
+impl Setting {
+    fn adopt(&mut self, applied: &Applied) {
+        let wanted = |it: &limiter_policy::Interface| Wanted {
+            name: it.name.clone(),
+            xdp_mode: it.xdp_mode,
+        };
+        self.policy = Some(applied.id);
+        self.interfaces = applied.policy.interfaces.iter().map(wanted).collect();
+    }
+}

@@ -1,0 +1,38 @@
+//! `limiter apply`.
+
+use anyhow::Result;
+
+use super::report;
+use crate::change::{Change, Options};
+use crate::paths::Paths;
+use crate::state::Applied;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Say whether anything would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Args {
+    pub fn run(self, paths: &Paths) -> Result<()> {
+        let change = Change::begin(paths, &self.options)?;
+        let applied = Applied::from_file(&paths.config)?;
+        if self.dry_run {
+            let outcome = change.rehearse(&applied)?;
+            let words = match outcome.changed {
+                true => "The policy is valid, and applying it would change what is in force.",
+                false => "The policy is in force already: applying it would change nothing.",
+            };
+            return report::changed(&self.options, &outcome, words);
+        }
+        let outcome = change.apply(&applied)?;
+        report::changed(
+            &self.options,
+            &outcome,
+            &report::in_force(&applied.policy, &outcome),
+        )
+    }
+}

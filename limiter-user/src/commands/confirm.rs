@@ -1,0 +1,25 @@
+//! `limiter confirm`.
+
+use anyhow::Result;
+
+use super::report;
+use crate::change::{Change, Options};
+use crate::paths::Paths;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn run(self, paths: &Paths) -> Result<()> {
+        let options = Options {
+            json: self.json,
+            ..Options::default()
+        };
+        let outcome = Change::begin(paths, &options)?.confirm()?;
+        report::changed(&options, &outcome, "Confirmed: the change stays.")
+    }
+}

@@ -1,0 +1,261 @@
+//! `limiter allow` and `limiter deny`: the live entries.
+
+use std::collections::HashSet;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use ipnet::IpNet;
+use jiff::Timestamp;
+use limiter_policy::text::{
+    counted, format_addresses, format_duration, format_prefix, parse_duration, parse_prefixes,
+    printable, series,
+};
+
+use super::report;
+use crate::change::{Change, Options};
+use crate::paths::Paths;
+use crate::state::{Entry, Folder, Treatment};
+
+/// Each change rewrites them all. Longer lists belong in list files.
+const MAX_ENTRIES: usize = 100_000;
+const MAX_NOTE_BYTES: usize = 1000;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Add addresses; they stay across `apply` and reboot
+    Add {
+        /// An address, a prefix, or a range `first-last`
+        #[arg(required = true, value_name = "CIDR")]
+        addresses: Vec<String>,
+        /// End by itself after this time, such as 1h
+        #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
+        duration: Option<Duration>,
+        /// Why, for `list` and `explain`
+        #[arg(long, value_name = "TEXT")]
+        note: Option<String>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Remove entries, written as they were added
+    Remove {
+        #[arg(required = true, value_name = "CIDR")]
+        addresses: Vec<String>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Show the entries, or those that overlap the given addresses
+    List {
+        #[arg(value_name = "CIDR")]
+        addresses: Vec<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+impl Command {
+    pub fn run(self, paths: &Paths, treatment: Treatment) -> Result<()> {
+        match self {
+            Self::Add {
+                addresses,
+                duration,
+                note,
+                options,
+            } => add(
+                paths,
+                &options,
+                treatment,
+                &prefixes(&addresses)?,
+                duration,
+                note,
+            ),
+            Self::Remove { addresses, options } => {
+                remove(paths, &options, treatment, &prefixes(&addresses)?)
+            }
+            Self::List { addresses, json } => list(paths, treatment, &prefixes(&addresses)?, json),
+        }
+    }
+}
+
+fn prefixes(addresses: &[String]) -> Result<Vec<IpNet>> {
+    let mut prefixes = Vec::new();
+    for text in addresses {
+        prefixes.extend(parse_prefixes(text)?);
+    }
+    prefixes.sort_unstable();
+    prefixes.dedup();
+    Ok(prefixes)
+}
+
+fn in_words(prefixes: &[IpNet]) -> String {
+    match prefixes.len() {
+        ..=5 => series(prefixes.iter().copied().map(format_prefix), "and"),
+        count => counted(count as u64, "prefix"),
+    }
+}
+
+fn overlap(a: IpNet, b: IpNet) -> bool {
+    a.contains(&b) || b.contains(&a)
+}
+
+fn add(
+    paths: &Paths,
+    options: &Options,
+    treatment: Treatment,
+    prefixes: &[IpNet],
+    duration: Option<Duration>,
+    note: Option<String>,
+) -> Result<()> {
+    ensure!(
+        note.as_ref()
+            .is_none_or(|note| note.len() <= MAX_NOTE_BYTES),
+        "the note is longer than the limit of {MAX_NOTE_BYTES} bytes"
+    );
+    let change = Change::begin(paths, options)?;
+    let live = &change.state().in_force().live;
+    let added: HashSet<_> = prefixes.iter().collect();
+    let is_replaced = |entry: &Entry| entry.treatment == treatment && added.contains(&entry.prefix);
+    ensure!(
+        live.iter().filter(|entry| !is_replaced(entry)).count() + prefixes.len() <= MAX_ENTRIES,
+        "there is room for {MAX_ENTRIES} live entries\n  try: put long lists in a file, named under [lists]"
+    );
+    let allowed = live
+        .iter()
+        .filter(|entry| entry.treatment == Treatment::Allow && treatment == Treatment::Deny);
+    let still_allowed: Vec<IpNet> = allowed
+        .map(|entry| entry.prefix)
+        .filter(|&it| prefixes.iter().any(|&new| overlap(it, new)))
+        .collect();
+
+    let expires = duration
+        .map(|duration| Timestamp::now().checked_add(duration))
+        .transpose()?;
+    let outcome = change.amend(|setting| {
+        // A timed entry never cuts short one that would have lasted longer.
+        let lasts_longer =
+            |old: &Entry| old.expires.unwrap_or(Timestamp::MAX) > expires.unwrap_or(Timestamp::MAX);
+        setting
+            .live
+            .retain(|old| !is_replaced(old) || lasts_longer(old));
+        let kept: HashSet<_> = setting
+            .live
+            .iter()
+            .filter(|old| is_replaced(old))
+            .map(|old| old.prefix)
+            .collect();
+        let new = prefixes.iter().filter(|prefix| !kept.contains(prefix));
+        setting.live.extend(new.map(|&prefix| Entry {
+            prefix,
+            treatment,
+            expires,
+            note: note.clone(),
+        }));
+    })?;
+
+    let verb = match treatment {
+        Treatment::Allow => "Allowed",
+        Treatment::Deny => "Denied",
+    };
+    let time = duration.map_or(String::new(), |it| format!(" for {}", format_duration(it)));
+    let mut words = match outcome.changed {
+        true => format!("{verb} {}{time}.", in_words(prefixes)),
+        false => format!(
+            "{verb} {} already, for at least as long.",
+            in_words(prefixes)
+        ),
+    };
+    if !still_allowed.is_empty() {
+        words += &format!(
+            " Allow wins, so {} can still get in.",
+            in_words(&still_allowed)
+        );
+    }
+    if outcome.interfaces.is_empty() {
+        words += &format!(" {}", report::attached(&[]));
+    }
+    report::changed(options, &outcome, &words)
+}
+
+fn remove(
+    paths: &Paths,
+    options: &Options,
+    treatment: Treatment,
+    prefixes: &[IpNet],
+) -> Result<()> {
+    let change = Change::begin(paths, options)?;
+    let entries = change
+        .state()
+        .in_force()
+        .live
+        .iter()
+        .filter(|entry| entry.treatment == treatment);
+    let present: HashSet<IpNet> = entries.map(|entry| entry.prefix).collect();
+    if let Some(&absent) = prefixes.iter().find(|prefix| !present.contains(prefix)) {
+        let help = match present.iter().find(|wider| wider.contains(&absent)) {
+            Some(wider) => format!("it lies in the entry {wider}: remove that"),
+            None => format!(
+                "limiter {} list; the policy's own entries are edited in its file",
+                treatment.name()
+            ),
+        };
+        bail!(
+            "there is no live {} entry for {}\n  try: {help}",
+            treatment.name(),
+            format_prefix(absent)
+        );
+    }
+    let is_removed = |entry: &Entry| {
+        entry.treatment == treatment && prefixes.binary_search(&entry.prefix).is_ok()
+    };
+    let outcome = change.amend(|setting| setting.live.retain(|entry| !is_removed(entry)))?;
+    report::changed(
+        options,
+        &outcome,
+        &format!("Removed {}.", in_words(prefixes)),
+    )
+}
+
+fn list(paths: &Paths, treatment: Treatment, within: &[IpNet], json: bool) -> Result<()> {
+    let folder = Folder::new(&paths.state_dir);
+    let state = folder.read()?;
+    let setting = state.in_force();
+    let is_asked = |entry: &&Entry| {
+        entry.treatment == treatment
+            && (within.is_empty() || within.iter().any(|&it| overlap(it, entry.prefix)))
+    };
+    let entries: Vec<&Entry> = setting.live.iter().filter(is_asked).collect();
+    let mut in_policy = Vec::new();
+    if let (Some(id), []) = (setting.policy, within) {
+        let (_, policy) = folder.policy(id)?;
+        in_policy = format_addresses(if treatment == Treatment::Allow {
+            &policy.allow
+        } else {
+            &policy.deny
+        });
+    }
+    if json {
+        return report::json(&serde_json::json!({ "entries": entries, "policy": in_policy }));
+    }
+
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    let now = Timestamp::now();
+    for entry in &entries {
+        let left = entry.expires.map_or("no end".to_owned(), |expires| {
+            format!(
+                "{:#} left",
+                jiff::SignedDuration::from_secs(expires.duration_since(now).as_secs() + 1)
+            )
+        });
+        let note = printable(entry.note.as_deref().unwrap_or_default());
+        let row = format!("{:<20}  {left:<16}  {note}", format_prefix(entry.prefix));
+        writeln!(out, "{}", row.trim_end())?;
+    }
+    if entries.is_empty() {
+        writeln!(out, "No live {} entries.", treatment.name())?;
+    }
+    if !in_policy.is_empty() {
+        writeln!(out, "In the policy: {}", in_policy.join(", "))?;
+    }
+    Ok(out.flush()?)
+}

@@ -1,0 +1,51 @@
+//! `limiter mode`: the panic switch.
+
+use anyhow::{Context, Result};
+use limiter_common::machine::Machine;
+
+use super::report;
+use crate::change::{Change, Options};
+use crate::kernel::{Kernel, Pins};
+use crate::paths::Paths;
+
+#[derive(clap::Args)]
+pub struct Args {
+    mode: Mode,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    /// Count, but refuse nothing
+    Observe,
+    /// Do as the policy says
+    Policy,
+}
+
+impl Args {
+    pub fn run(self, paths: &Paths) -> Result<()> {
+        let observe = self.mode == Mode::Observe;
+        // The kernel hears of it first, so that no held lock, full disk or damaged file delays it.
+        let mut thrown = false;
+        if observe
+            && self.options.confirm_within.is_none()
+            && let Ok(Some(kernel)) = Kernel::open(&Pins::new(&paths.pin_dir))
+        {
+            kernel.shared().generation.observe();
+            thrown = true;
+        }
+        let mut outcome = Change::begin(paths, &self.options)
+            .and_then(|it| it.amend(|setting| setting.observe = observe));
+        if thrown {
+            outcome = outcome
+                .context("the kernel refuses nothing now, but the next change or reboot ends that");
+        }
+        let words = if observe {
+            report::PANIC_SWITCH
+        } else {
+            "The policy decides what is refused."
+        };
+        report::changed(&self.options, &outcome?, words)
+    }
+}

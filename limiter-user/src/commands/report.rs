@@ -1,0 +1,79 @@
+//! Says what a change came to.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+use limiter_policy::text::{format_duration, series};
+use limiter_policy::{Mode, Policy};
+
+use crate::change::{Options, Outcome};
+use crate::kernel::Attached;
+
+/// Prints `words`, or the outcome as JSON.
+pub fn changed(options: &Options, outcome: &Outcome, words: &str) -> Result<()> {
+    if options.json {
+        return json(outcome);
+    }
+    let mut out = io::stdout().lock();
+    writeln!(out, "{words}")?;
+    if let Some(seconds) = outcome.undone_in_seconds {
+        writeln!(out, "{}", on_trial(seconds))?;
+    }
+    Ok(())
+}
+
+pub fn json(report: &impl serde::Serialize) -> Result<()> {
+    Ok(writeln!(
+        io::stdout(),
+        "{}",
+        serde_json::to_string_pretty(report)?
+    )?)
+}
+
+pub fn on_trial(seconds_left: u64) -> String {
+    let left = format_duration(Duration::from_secs(seconds_left.max(1)));
+    format!("A change is on trial: it is undone in {left} unless you run `limiter confirm`.")
+}
+
+pub fn attached(interfaces: &[Attached]) -> String {
+    let named = interfaces
+        .iter()
+        .map(|it| format!("{} ({})", it.name, it.xdp_mode.name()));
+    match interfaces {
+        [] => "Not attached to any interface.".to_owned(),
+        _ => format!("Attached to {}.", series(named, "and")),
+    }
+}
+
+pub const PANIC_SWITCH: &str =
+    "`limiter mode observe` is on: nothing is refused until `limiter mode policy`.";
+
+/// What is limited now, in words.
+pub fn in_force(policy: &Policy, outcome: &Outcome) -> String {
+    let mut lines = vec![attached(&outcome.interfaces)];
+    let rules = policy.summaries(1);
+    lines.extend(
+        rules
+            .iter()
+            .map(|rule| format!("  {}: {}", rule.name, rule.words)),
+    );
+    if rules.is_empty() {
+        lines.push("There are no rules, so no rate is limited.".to_owned());
+    }
+    if !policy.deny.is_empty() {
+        let verb = if policy.mode == Mode::Observe {
+            "Counted as denied, but let in"
+        } else {
+            "Denied"
+        };
+        lines.push(format!("{verb}: {}.", policy.deny.in_words()));
+    }
+    if !policy.allow.is_empty() {
+        lines.push(format!("Never limited: {}.", policy.allow.in_words()));
+    }
+    if outcome.observes {
+        lines.push(PANIC_SWITCH.to_owned());
+    }
+    lines.join("\n")
+}

@@ -1,0 +1,210 @@
+//! Attaches the programs to interfaces, and takes them off.
+
+use std::ffi::CString;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use aya::programs::links::{FdLink, PinnedLink};
+use aya::programs::{ProgramError, loaded_programs};
+use aya_obj::generated::bpf_cmd::{self, BPF_LINK_DETACH, BPF_OBJ_GET};
+use limiter_common::machine::Machine;
+use limiter_policy::XdpMode;
+use serde::Serialize;
+
+use super::{Kernel, Pins, Programs, egress};
+use crate::net::Device;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Attached {
+    pub name: String,
+    pub xdp_mode: XdpMode,
+}
+
+pub struct Links<'a>(pub &'a Pins);
+
+impl Links<'_> {
+    fn xdp_pin(&self, index: u32) -> PathBuf {
+        self.0.links().join(format!("xdp-{index}"))
+    }
+
+    fn tcx_pin(&self, index: u32) -> PathBuf {
+        self.0.links().join(format!("tcx-{index}"))
+    }
+
+    /// How `device` carries our XDP program, if it really does: a pin outlives its interface.
+    pub fn mode(&self, device: &Device) -> Option<XdpMode> {
+        let (mode, running) = device.xdp?;
+        let link = FdLink::from(PinnedLink::from_pin(self.xdp_pin(device.index)).ok()?);
+        (link.info().ok()?.program_id() == running).then_some(mode)
+    }
+
+    /// Those that carry the program, less any that the selection in force spares.
+    pub fn limited(&self, kernel: &Kernel, devices: &[Device]) -> Vec<Attached> {
+        let is_limited = |device: &&Device| {
+            let selection = kernel.shared().generation.select(kernel, || device.index);
+            selection.rule_slot().is_some()
+        };
+        let attached = |device: &Device| {
+            Some(Attached {
+                xdp_mode: self.mode(device)?,
+                name: device.name.clone(),
+            })
+        };
+        devices
+            .iter()
+            .filter(is_limited)
+            .filter_map(attached)
+            .collect()
+    }
+
+    pub fn has_egress(&self, device: &Device) -> Result<bool> {
+        egress::is_attached(&self.tcx_pin(device.index), device)
+    }
+
+    /// Says why `device` cannot take the programs, where that shows without trying.
+    pub fn check(&self, device: &Device) -> Result<()> {
+        let name = &device.name;
+        ensure!(
+            device.is_ethernet,
+            "{name} carries bare IP packets, as tun and WireGuard devices do, and limiter reads \
+             Ethernet frames\n  try: attach to the Ethernet interface that the tunnel runs over"
+        );
+        if let (Some((_, id)), None) = (device.xdp, self.mode(device)) {
+            let other = loaded_programs()
+                .flatten()
+                .find(|program| program.id() == id);
+            let other = other
+                .as_ref()
+                .and_then(|it| it.name_as_str())
+                .unwrap_or_default();
+            bail!(
+                "another XDP program holds {name}: `{other}` (id {id}), and limiter never replaces \
+                 one\n  try: stop what loaded it, or if nothing owns it, ip link set {name} xdp off"
+            );
+        }
+        Ok(())
+    }
+
+    /// Attaches to `device`, or mends what is amiss with its attachment. A program of another
+    /// build stays until [`Self::upgrade`]. Gives the reason if it fell back to generic mode.
+    pub fn attach(
+        &self,
+        programs: &mut Programs,
+        device: &Device,
+        wanted: Option<XdpMode>,
+    ) -> Result<Option<String>> {
+        let (name, current) = (&device.name, self.mode(device));
+        let mut fallback = None;
+        if current.is_none() || wanted.is_some_and(|wanted| Some(wanted) != current) {
+            let mode = wanted.unwrap_or(XdpMode::Native);
+            match self.attach_xdp(programs, device, mode) {
+                Err(error) if wanted.is_none() && errno(&error) == Some(libc::EOPNOTSUPP) => {
+                    self.attach_xdp(programs, device, XdpMode::Generic)
+                        .map_err(|error| refusal(device, XdpMode::Generic, &error))?;
+                    fallback = Some(format!(
+                        "{name}'s driver declined native XDP, so it runs in generic mode, which is \
+                         slower and turns GRO off"
+                    ));
+                }
+                attached => attached.map_err(|error| refusal(device, mode, &error))?,
+            }
+        }
+        // The ingress program goes first, so that it has seen the calls that the host answers.
+        egress::attach(&mut programs.egress, &self.tcx_pin(device.index), device)?;
+        Ok(fallback)
+    }
+
+    fn attach_xdp(&self, programs: &mut Programs, device: &Device, mode: XdpMode) -> Result<()> {
+        let pin = self.xdp_pin(device.index);
+        sever(&pin)?;
+        let mode = match mode {
+            XdpMode::Native => aya::programs::XdpMode::Driver,
+            XdpMode::Generic => aya::programs::XdpMode::Skb,
+        };
+        let id = programs.ingress.attach_to_if_index(device.index, mode)?;
+        FdLink::try_from(programs.ingress.take_link(id)?)?.pin(pin)?;
+        Ok(())
+    }
+
+    /// Swaps this build's programs in, with no gap. Some drivers bounce the link for a new XDP
+    /// program, so one that is running already is left alone.
+    pub fn upgrade(&self, programs: &mut Programs, device: &Device) -> Result<()> {
+        let link = FdLink::from(PinnedLink::from_pin(self.xdp_pin(device.index))?);
+        if link.info()?.program_id() != programs.ingress.info()?.id() {
+            let upgrade = programs.ingress.attach_to_link(link.try_into()?);
+            upgrade.with_context(|| format!("upgrading the program on {}", device.name))?;
+        }
+        egress::upgrade(&mut programs.egress, &self.tcx_pin(device.index), device)
+    }
+
+    /// Detaches from every interface that `is_kept` declines, gone ones too.
+    pub fn keep_only(&self, devices: &[Device], is_kept: impl Fn(u32) -> bool) -> Result<()> {
+        let Ok(pins) = fs::read_dir(self.0.links()) else {
+            return Ok(());
+        };
+        let index = |pin: fs::DirEntry| pin.file_name().to_str()?.split_once('-')?.1.parse().ok();
+        let indexes: Vec<u32> = pins.flatten().filter_map(index).collect();
+        for index in indexes.into_iter().filter(|&index| !is_kept(index)) {
+            // The XDP pin goes last, since it is what shows that there is a filter to remove.
+            if let Some(device) = devices.iter().find(|device| device.index == index) {
+                egress::remove_filter(device)?;
+            }
+            sever(&self.tcx_pin(index))?;
+            sever(&self.xdp_pin(index))?;
+        }
+        Ok(())
+    }
+
+    /// Drops the maps of other layouts, once no interface runs their programs.
+    pub fn forget_other_layouts(&self) -> io::Result<()> {
+        self.0.remove_starting(&["maps-v"], Some(&self.0.maps()))
+    }
+}
+
+fn errno(error: &anyhow::Error) -> Option<i32> {
+    match error.downcast_ref()? {
+        ProgramError::SyscallError(error) => error.io_error.raw_os_error(),
+        _ => None,
+    }
+}
+
+fn refusal(device: &Device, mode: XdpMode, error: &anyhow::Error) -> anyhow::Error {
+    let cause = error.root_cause();
+    let advice = match mode {
+        XdpMode::Native => "\n  try: attach with --xdp-mode generic (slower)",
+        XdpMode::Generic => "",
+    };
+    anyhow!(
+        "{} refused {} XDP: {cause}{advice}",
+        device.name,
+        mode.name()
+    )
+}
+
+/// Detaches a pinned link and removes its pin. Removing the pin alone detaches only after a
+/// grace period, and aya has no `BPF_LINK_DETACH`.
+pub(super) fn sever(pin: &Path) -> Result<()> {
+    if !pin.exists() {
+        return Ok(());
+    }
+    let path = CString::new(pin.as_os_str().as_encoded_bytes())?;
+    let sever = || {
+        let link = bpf(BPF_OBJ_GET, path.as_ptr() as u64)?;
+        // SAFETY: BPF_OBJ_GET returns a new descriptor, which nothing else owns.
+        let link = unsafe { OwnedFd::from_raw_fd(link) };
+        bpf(BPF_LINK_DETACH, link.as_raw_fd() as u64)?;
+        fs::remove_file(pin)
+    };
+    sever().with_context(|| format!("detaching {}", pin.display()))
+}
+
+/// For commands whose only attribute is the first: the kernel takes the rest as zero.
+fn bpf(command: bpf_cmd, attribute: u64) -> io::Result<i32> {
+    // SAFETY: the kernel reads the eight bytes given, and for a path the C string they point to.
+    match unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw const attribute, 8) } {
+        ..0 => Err(io::Error::last_os_error()),
+        result => Ok(result as i32),
+    }
+}

@@ -1,0 +1,113 @@
+//! The folder of pins.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use aya::maps::MapData;
+use limiter_common::machine::LAYOUT_VERSION;
+use rustix::mount::{MountFlags, mount};
+
+const USUAL_MOUNT: &str = "/sys/fs/bpf";
+pub(super) const INGRESS: &str = "ingress";
+pub(super) const EGRESS: &str = "egress";
+
+#[derive(Clone, Debug)]
+pub struct Pins(PathBuf);
+
+impl Pins {
+    pub fn new(folder: &Path) -> Self {
+        Self(folder.to_owned())
+    }
+
+    pub(super) fn join(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    pub(super) fn maps(&self) -> PathBuf {
+        self.join(&format!("maps-v{LAYOUT_VERSION}"))
+    }
+
+    pub(super) fn links(&self) -> PathBuf {
+        self.join("links")
+    }
+
+    pub(super) fn map(&self, name: &str) -> Result<MapData> {
+        let path = self.maps().join(name);
+        MapData::from_pin(&path).with_context(|| format!("opening {}", path.display()))
+    }
+
+    /// Marks the maps as all made, and given their secret.
+    pub(super) fn ready_marker(&self) -> PathBuf {
+        self.maps().join("ready")
+    }
+
+    pub(super) fn has_maps(&self) -> Result<bool> {
+        match fs::exists(self.ready_marker()) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                super::require_privileges().and(Err(error.into()))
+            }
+            exists => Ok(exists?),
+        }
+    }
+
+    /// Whether any build has pinned programs here, as far as this user can see.
+    pub fn exist(&self) -> bool {
+        self.join(INGRESS).exists()
+    }
+
+    pub(super) fn create(&self) -> Result<()> {
+        let folder = std::path::absolute(&self.0)?;
+        let existing = folder.ancestors().find(|it| it.exists()).unwrap_or(&folder);
+        if rustix::fs::statfs(existing)?.f_type != libc::BPF_FS_MAGIC {
+            if existing != Path::new(USUAL_MOUNT) {
+                bail!(
+                    "{0} is not on a BPF file system, so nothing can be pinned there\n  \
+                     try: mkdir -p {0} && mount -t bpf bpf {0}",
+                    folder.display()
+                );
+            }
+            let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+            mount("bpf", USUAL_MOUNT, "bpf", flags, c"mode=0700")
+                .with_context(|| format!("mounting the BPF file system at {USUAL_MOUNT}"))?;
+        }
+        [self.maps(), self.links()]
+            .iter()
+            .try_for_each(fs::create_dir_all)
+            .with_context(|| format!("creating {}", folder.display()))
+    }
+
+    /// Removes the entries whose names start with one of `prefixes`, but for `kept`.
+    pub(super) fn remove_starting(&self, prefixes: &[&str], kept: Option<&Path>) -> io::Result<()> {
+        for entry in fs::read_dir(&self.0)? {
+            let entry = entry?;
+            let name = entry.file_name();
+            let is_ours = prefixes
+                .iter()
+                .any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()));
+            if is_ours && kept != Some(&entry.path()) {
+                match entry.file_type()?.is_dir() {
+                    true => fs::remove_dir_all(entry.path())?,
+                    false => fs::remove_file(entry.path())?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes all of limiter's pins, and nothing else that shares the folder.
+    pub fn remove(&self) -> Result<()> {
+        if !self.maps().exists() && !self.exist() {
+            return Ok(());
+        }
+        // In this order, what a kill leaves behind is never taken for a whole installation.
+        let _ = fs::remove_dir(self.ready_marker());
+        self.remove_starting(&["build-"], None)
+            .and_then(|()| self.remove_starting(&["links", INGRESS, EGRESS, "maps-v"], None))
+            .with_context(|| format!("removing the pins in {}", self.0.display()))?;
+        // It stays if it is a mount point, or holds something else.
+        let _ = fs::remove_dir(&self.0);
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+//! Puts rule sets and live entries into slots that no packet reads, then selects them in one step.
+
+use std::thread;
+
+use anyhow::{Context, Result};
+use aya::maps::MapData;
+use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
+use aya_obj::generated::{BPF_F_INNER_MAP, BPF_F_MMAPABLE};
+use limiter_common::bucket::Ticks;
+use limiter_common::generation::{SLOTS, Selection, Side};
+use limiter_common::machine::Machine;
+use limiter_common::rules::{Rule, TABLE_SLOTS};
+use limiter_common::tree::Node;
+use limiter_policy::compile::Compiled;
+use limiter_policy::text::format_size;
+
+use super::mapped::Mapped;
+use super::{Kernel, Slots};
+
+/// Nodes and sets are both one cache line.
+const LINE: u32 = size_of::<Node>() as u32;
+
+pub struct Stage<'a> {
+    kernel: &'a mut Kernel,
+    /// What packets may be reading, and what has been staged since.
+    taken: Vec<Selection>,
+}
+
+impl<'a> Stage<'a> {
+    pub fn new(kernel: &'a mut Kernel) -> Self {
+        let taken = kernel.shared().generation.selections().to_vec();
+        Self { kernel, taken }
+    }
+
+    pub fn kernel(&self) -> &Kernel {
+        self.kernel
+    }
+
+    /// The slot of the rule set that `digest` names. `compile` runs only if it is not there yet.
+    pub fn rules(
+        &mut self,
+        digest: [u8; 32],
+        compile: impl FnOnce() -> Result<Compiled>,
+    ) -> Result<u32> {
+        let taken: Vec<u32> = self.taken.iter().filter_map(|it| it.rule_slot()).collect();
+        let has_it = |slot: &&u32| self.kernel.rules[**slot as usize].digest == digest;
+        if let Some(&slot) = taken.iter().find(has_it) {
+            return Ok(slot);
+        }
+        let slot = (0..SLOTS)
+            .find(|slot| !taken.contains(slot))
+            .context("no free slot for rules")?;
+        let Compiled { mut rules, lists } = compile()?;
+        rules.digest = digest;
+
+        let mut maps = Vec::new();
+        if !lists.is_empty() {
+            maps.push((Slots::Trees, slot, tree_map(&lists)?));
+        }
+        let counted = self.kernel.raw_counters()?;
+        let existing = self.rules_of(&self.taken);
+        let mut free = free_table_slots(&existing);
+        for only in rules.iter().map(|(only, _)| only).collect::<Vec<_>>() {
+            let rule = &mut rules.rules[only.place()];
+            if let Some(same) = existing
+                .iter()
+                .find(|it| it.label.digest == rule.label.digest)
+            {
+                *rule = *same;
+                continue;
+            }
+            rule.table_slot = free.next().context("no free slot for a rule's table")?;
+            rule.label.counted_before = counted.rules[rule.table_slot as usize];
+            maps.push((
+                Slots::Tables,
+                rule.table_slot,
+                array("limiter_table", rule.sets)?,
+            ));
+        }
+        self.install(maps)?;
+        bytemuck::bytes_of_mut(&mut self.kernel.rules[slot as usize])
+            .copy_from_slice(bytemuck::bytes_of(&*rules));
+        self.taken.push(Selection::new(Some(slot), None));
+        Ok(slot)
+    }
+
+    pub fn live(&mut self, tree: &[Node]) -> Result<u32> {
+        let tree_slot = |slot| SLOTS + slot;
+        let is_free = |&slot: &u32| {
+            self.taken
+                .iter()
+                .all(|it| it.live_slot() != Some(tree_slot(slot)))
+        };
+        let slot = (0..SLOTS)
+            .find(is_free)
+            .context("no free slot for live entries")?;
+        self.install(vec![(Slots::Trees, tree_slot(slot), tree_map(tree)?)])?;
+        self.taken.push(Selection::new(None, Some(slot)));
+        Ok(slot)
+    }
+
+    /// The one step. `serial` names the state that this carries out.
+    pub fn publish(&self, confirmed: Side<'_>, trial: Option<(Side<'_>, Ticks)>, serial: u64) {
+        let shared = self.kernel.shared();
+        shared.generation.publish(confirmed, trial);
+        shared.published.set(serial);
+    }
+
+    /// Waits until no packet reads anything but what is selected, then frees the rest.
+    pub fn retire(self) -> Result<()> {
+        let placeholder = |slots, slot| Ok((slots, slot, array("limiter_unused", 1)?));
+        let idle_slot = free_table_slots(&self.rules_of(&self.taken)).next();
+        self.install(vec![placeholder(
+            Slots::Tables,
+            idle_slot.context("no idle slot")?,
+        )?])?;
+
+        let selected = self.kernel.shared().generation.selections();
+        let trees: Vec<u32> = selected
+            .iter()
+            .flat_map(|it| [it.rule_slot(), it.live_slot()])
+            .flatten()
+            .collect();
+        let tables: Vec<u32> = self
+            .rules_of(&selected)
+            .iter()
+            .map(|rule| rule.table_slot)
+            .collect();
+        let mut placeholders = Vec::new();
+        for (slots, used) in [(Slots::Trees, trees), (Slots::Tables, tables)] {
+            for (slot, bytes) in self.kernel.filled(slots)? {
+                if bytes > LINE.into() && !used.contains(&slot) {
+                    placeholders.push(placeholder(slots, slot));
+                }
+            }
+        }
+        self.install(placeholders.into_iter().collect::<Result<_>>()?)
+    }
+
+    fn rules_of(&self, selections: &[Selection]) -> Vec<Rule> {
+        let sets = selections
+            .iter()
+            .filter_map(|it| self.kernel.rule_set(it.rule_slot()?));
+        sets.flat_map(|set| set.iter().map(|(_, rule)| *rule))
+            .collect()
+    }
+
+    /// The kernel returns from each of these only once every program that was running has ended
+    /// (`maybe_wait_bpf_programs`). That takes milliseconds, so they all wait together.
+    fn install(&self, maps: Vec<(Slots, u32, MapData)>) -> Result<()> {
+        thread::scope(|scope| {
+            let mut updates = Vec::new();
+            for (slots, slot, map) in maps {
+                let mut outer = self.kernel.outer(slots)?;
+                updates.push(scope.spawn(move || outer.set(slot, &map, 0)));
+            }
+            for update in updates {
+                update
+                    .join()
+                    .expect("setting a slot does not panic")
+                    .context("installing a table")?;
+            }
+            Ok(())
+        })
+    }
+}
+
+fn free_table_slots(rules: &[Rule]) -> impl Iterator<Item = u32> {
+    (0..TABLE_SLOTS as u32).filter(|&slot| rules.iter().all(|rule| rule.table_slot != slot))
+}
+
+fn array(name: &str, lines: u32) -> Result<MapData> {
+    let flags = BPF_F_MMAPABLE | BPF_F_INNER_MAP;
+    let shape = aya_obj::Map::new_from_params(BPF_MAP_TYPE_ARRAY as u32, 4, LINE, lines, flags);
+    MapData::create(shape, name, None).with_context(|| {
+        let size = format_size(u64::from(lines) * u64::from(LINE));
+        format!(
+            "the kernel has no room for a table of {size}: lower `callers`, or shorten the lists"
+        )
+    })
+}
+
+fn tree_map(nodes: &[Node]) -> Result<MapData> {
+    let map = array("limiter_tree", nodes.len() as u32)?;
+    Mapped::new(&map)?.copy_from_slice(nodes);
+    Ok(map)
+}

@@ -1,0 +1,55 @@
+//! A policy with its lists as they were read: what is applied, whatever happens to the files.
+
+use std::fmt;
+use std::path::Path;
+
+use anyhow::Result;
+use limiter_policy::{Lists, Policy, base_dir};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// The digest of a policy's text and lists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PolicyId(#[serde(with = "hex")] pub [u8; 32]);
+
+impl fmt::Display for PolicyId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+pub struct Applied {
+    pub id: PolicyId,
+    pub text: String,
+    pub policy: Policy,
+    pub lists: Lists,
+    pub(super) saved_lists: Vec<u8>,
+}
+
+impl Applied {
+    pub fn from_file(path: &Path) -> Result<Self> {
+        Self::from_text(Policy::read_text(path)?, path)
+    }
+
+    /// Takes `text` as the content of the policy file at `path`, and reads its lists.
+    pub fn from_text(text: String, path: &Path) -> Result<Self> {
+        let policy = Policy::parse(&text, path)?;
+        // The lists hold their paths, which must not depend on where a command is run from.
+        let lists = Lists::load(&policy, base_dir(&std::path::absolute(path)?))?;
+        Ok(Self::new(text, policy, lists))
+    }
+
+    pub fn new(text: String, policy: Policy, lists: Lists) -> Self {
+        let saved_lists = lists.to_bytes();
+        let digest = Sha256::new()
+            .chain_update(Sha256::digest(&text))
+            .chain_update(&saved_lists);
+        Self {
+            id: PolicyId(digest.finalize().into()),
+            text,
+            policy,
+            lists,
+            saved_lists,
+        }
+    }
+}

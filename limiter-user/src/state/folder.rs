@@ -1,0 +1,164 @@
+//! The state folder.
+//!
+//! ```text
+//! lock                 orders the commands that change something
+//! state.json           a `State`, with the version of the whole folder
+//! policies/ID.toml     each policy that the state names, and
+//! policies/ID.lists    its lists as they were read
+//! ```
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use limiter_policy::{Lists, Policy};
+use serde::{Deserialize, Serialize};
+
+use super::{Applied, PolicyId, StagedFile, State, VERSION};
+
+/// A policy may hold a store's password.
+const PRIVATE: u32 = 0o600;
+
+#[derive(Clone, Debug)]
+pub struct Folder(PathBuf);
+
+/// Held until dropped, or until the process dies.
+pub struct Lock {
+    _file: File,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    state: T,
+}
+
+impl Folder {
+    pub fn new(path: &Path) -> Self {
+        Self(path.to_owned())
+    }
+
+    pub fn lock(&self) -> Result<Lock> {
+        let lock = || {
+            fs::create_dir_all(&self.0)?;
+            let mut options = File::options();
+            let file = options
+                .append(true)
+                .create(true)
+                .mode(PRIVATE)
+                .open(self.0.join("lock"))?;
+            file.lock()?;
+            Ok(Lock { _file: file })
+        };
+        lock().map_err(|error| self.unusable(error))
+    }
+
+    /// The state as it stands now: empty if none was ever saved.
+    pub fn read(&self) -> Result<State> {
+        let path = self.0.join("state.json");
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(State::default()),
+            bytes => bytes.map_err(|error| self.unusable(error))?,
+        };
+        let damaged = || {
+            format!(
+                "{} is damaged: restore it, or move it away and run limiter apply",
+                path.display()
+            )
+        };
+        let Versioned { version, state } =
+            serde_json::from_slice::<Versioned<&serde_json::value::RawValue>>(&bytes)
+                .with_context(damaged)?;
+        ensure!(
+            version == VERSION,
+            "{} has format version {version}, and this build reads version {VERSION}\n  try: the newer limiter that wrote it",
+            path.display()
+        );
+        let mut state: State = serde_json::from_str(state.get()).with_context(damaged)?;
+        state.settle();
+        Ok(state)
+    }
+
+    pub fn stage(&self, state: &State) -> Result<StagedFile> {
+        let json = serde_json::to_vec_pretty(&Versioned {
+            version: VERSION,
+            state,
+        })?;
+        StagedFile::write(&self.0.join("state.json"), &json, PRIVATE)
+    }
+
+    fn policy_file(&self, id: PolicyId, extension: &str) -> PathBuf {
+        self.0.join(format!("policies/{id}.{extension}"))
+    }
+
+    pub fn keep(&self, applied: &Applied) -> Result<()> {
+        for (extension, content) in [
+            ("toml", applied.text.as_bytes()),
+            ("lists", &applied.saved_lists),
+        ] {
+            let path = self.policy_file(applied.id, extension);
+            if !path.exists() {
+                StagedFile::write(&path, content, PRIVATE)?
+                    .commit()?
+                    .sync_all()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A kept policy's text, and what it says, without the cost of its lists.
+    pub fn policy(&self, id: PolicyId) -> Result<(String, Policy)> {
+        let path = self.policy_file(id, "toml");
+        let text = Policy::read_text(&path)?;
+        let policy = Policy::parse(&text, &path)?;
+        Ok((text, policy))
+    }
+
+    pub fn applied(&self, id: PolicyId) -> Result<Applied> {
+        let (text, policy) = self.policy(id)?;
+        let path = self.policy_file(id, "lists");
+        let context = || format!("reading {}", path.display());
+        let saved_lists = fs::read(&path).with_context(context)?;
+        let lists = Lists::from_bytes(&saved_lists).with_context(context)?;
+        Ok(Applied {
+            id,
+            text,
+            policy,
+            lists,
+            saved_lists,
+        })
+    }
+
+    /// Deletes the policies that `state` no longer names. What it misses goes next time.
+    pub fn tidy(&self, state: &State) {
+        let named: Vec<String> = state
+            .settings()
+            .filter_map(|it| Some(it.policy?.to_string()))
+            .collect();
+        for file in fs::read_dir(self.0.join("policies"))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            let path = file.path();
+            if !named.iter().any(|id| path.file_stem() == Some(id.as_ref())) {
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
+
+    fn unusable(&self, error: io::Error) -> anyhow::Error {
+        let advice = match error.kind() {
+            ErrorKind::PermissionDenied => {
+                "\n  try: run as root (the packet tier needs CAP_NET_ADMIN and CAP_SYS_ADMIN), or name your own with --state-dir"
+            }
+            _ => "",
+        };
+        anyhow!(
+            "cannot use the state folder {}: {error}{advice}",
+            self.0.display()
+        )
+    }
+}
