@@ -1,10 +1,14 @@
 //! A protected host and a client, joined by one link and to nothing else.
 
+use std::env;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
-use std::{env, fs};
 
+use nix::unistd::{setgid, setuid};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -136,7 +140,28 @@ impl Lab {
 
     /// `limiter ARGUMENTS` on the host. Pins go to the default place, which is the host's own.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = self.host.command(limiter_binary());
+        self.command_of(limiter_binary(), arguments)
+    }
+
+    /// The same, as the user `nobody`.
+    pub fn unprivileged(&self, arguments: &str) -> Command {
+        const NOBODY: u32 = 65534;
+        // By descriptor, since that user may not be let into the folder that holds the binary.
+        let binary = File::open(limiter_binary()).unwrap();
+        let path = format!("/proc/self/fd/{}", binary.as_raw_fd());
+        let mut command = self.command_of(path.as_ref(), arguments);
+        let become_nobody = move || {
+            let _open_until_exec = &binary;
+            setgid(NOBODY.into())?;
+            Ok(setuid(NOBODY.into())?)
+        };
+        // SAFETY: between fork and exec this makes two system calls and allocates nothing.
+        unsafe { command.pre_exec(become_nobody) };
+        command
+    }
+
+    fn command_of(&self, binary: &Path, arguments: &str) -> Command {
+        let mut command = self.host.command(binary);
         command
             .args(arguments.split_whitespace())
             .env("LIMITER_CONFIG", self.path("limiter.toml"))

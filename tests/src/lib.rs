@@ -22,7 +22,7 @@ pub use lab::{Lab, limiter_binary};
 pub use namespace::{Namespace, cpus, pin_to_cpu};
 pub use packet::{Packet, Tcp};
 pub use process::{Background, Outcome};
-pub use program::{Program, Verdict};
+pub use program::{Program, Verdict, XDP_DROP};
 pub use skip::{cannot_run, corpus, installed, is_root};
 pub use status::{Counts, Status};
 pub use wire::{Tap, packet_socket};

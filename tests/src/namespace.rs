@@ -15,6 +15,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use nix::unistd::Pid;
 use socket2::{Domain, Socket, Type};
 
+use crate::wire::SEND_BUFFER;
 use crate::{Outcome, PATIENCE};
 
 /// It has no name, only descriptors, so even a killed test leaves nothing behind.
@@ -92,6 +93,20 @@ impl Namespace {
         self.run(|| fs::write(&path, value)).expect(name);
     }
 
+    /// One of the kernel's network counters, named as by `nstat`: `TcpActiveOpens`.
+    pub fn counter(&self, name: &str) -> u64 {
+        let read = |file| fs::read_to_string(format!("/proc/thread-self/net/{file}")).unwrap();
+        let text = self.run(|| read("snmp") + &read("netstat"));
+        let lines: Vec<_> = text.lines().filter_map(|it| it.split_once(": ")).collect();
+        // A line of names is followed by a line of values.
+        let value = lines.chunks(2).find_map(|pair| {
+            let name = name.strip_prefix(pair[0].0)?;
+            let column = pair[0].1.split(' ').position(|it| it == name)?;
+            pair[1].1.split(' ').nth(column)?.parse().ok()
+        });
+        value.expect(name)
+    }
+
     /// What follows `netns` in an `ip link` command.
     pub fn path(&self) -> String {
         let descriptor = self.0.network.as_raw_fd();
@@ -111,6 +126,7 @@ impl Namespace {
         let address = address.into();
         let socket = self.run(|| UdpSocket::bind(address)).expect("binding");
         setsockopt(&socket, sockopt::RcvBufForce, &(64 << 20)).unwrap();
+        setsockopt(&socket, sockopt::SndBuf, &SEND_BUFFER).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket
     }

@@ -1,9 +1,11 @@
 //! Running a loaded eBPF program on a frame, with `BPF_PROG_TEST_RUN`.
 
-use std::time::Duration;
-
 use aya::programs::{ProgramFd, SchedClassifier, TestRun, TestRunOptions, TestRunResult, Xdp};
 use aya_obj::programs::XdpAttachType;
+
+pub const XDP_DROP: u32 = 1;
+const XDP_PASS: u32 = 2;
+const XDP_TX: u32 = 3;
 
 /// What an XDP program did with a frame.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,20 +56,24 @@ impl Program {
         });
         out.truncate(result.data_size_out as usize);
         match result.return_value {
-            1 => Verdict::Drop,
-            2 => Verdict::Pass,
-            3 => Verdict::Reply(out),
+            XDP_DROP => Verdict::Drop,
+            XDP_PASS => Verdict::Pass,
+            XDP_TX => Verdict::Reply(out),
             other => panic!("the program returned XDP action {other}"),
         }
     }
 
-    /// Runs it `times` times, and returns the kernel's mean for one, cut to whole nanoseconds.
-    pub fn repeat(&self, frame: &[u8], times: u32) -> Duration {
+    pub fn passes(&self, frame: &[u8]) -> bool {
+        self.verdict(frame) == Verdict::Pass
+    }
+
+    /// Runs it `times` times. The result has the last verdict, and the mean time of a run.
+    pub fn repeat(&self, frame: &[u8], times: u32) -> TestRunResult {
         let options = TestRunOptions {
             data_in: Some(frame),
             repeat: times,
             ..TestRunOptions::new()
         };
-        self.run(options).duration
+        self.run(options)
     }
 }

@@ -3,7 +3,6 @@
 use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::sync::{LazyLock, Mutex};
-use std::time::Instant;
 use std::{env, fs};
 
 use nix::ifaddrs::getifaddrs;
@@ -18,6 +17,10 @@ static FREE_CABLES: LazyLock<Option<Mutex<Vec<String>>>> = LazyLock::new(|| {
     let pairs = env::var("LIMITER_VIRTIO_PAIRS").ok()?;
     Some(Mutex::new(pairs.split(' ').map(Into::into).collect()))
 });
+
+/// A frame counts against its socket's buffer until the receiver takes it. So a sender with this
+/// little waits long before the link's ring of 256 is full, and the link drops nobody's packets.
+pub(crate) const SEND_BUFFER: usize = 24 << 10;
 
 /// Two virtio-net devices, on loan from the VM.
 pub(crate) struct Cable(String);
@@ -73,7 +76,9 @@ fn bound_socket(namespace: &Namespace, interface: &str, protocol: u16) -> Socket
 
 /// A socket that sends whole Ethernet frames, and receives none.
 pub fn packet_socket(namespace: &Namespace, interface: &str) -> Socket {
-    bound_socket(namespace, interface, 0)
+    let socket = bound_socket(namespace, interface, 0);
+    socket.set_send_buffer_size(SEND_BUFFER).unwrap();
+    socket
 }
 
 /// Sees the frames that XDP let into a namespace, and those that leave it.
@@ -96,10 +101,10 @@ impl Tap {
     }
 }
 
-/// Sends frames without ever overrunning the link, and returns how many got past XDP.
+/// Sends frames, and returns how many got past XDP.
 pub(crate) fn deliver(sender: &Socket, tap: &Tap, frames: &[Vec<u8>]) -> usize {
-    /// Well under the 256 slots of a veth or virtio ring.
-    const BATCH: usize = 100;
+    /// Few enough for the tap's buffer.
+    const BATCH: usize = 1000;
     const EXPERIMENTAL_ETHERTYPE: [u8; 2] = [0x88, 0xb5];
     // No limiter refuses a frame that is not IP, so this one marks the end of a batch.
     let marker = [
@@ -109,20 +114,12 @@ pub(crate) fn deliver(sender: &Socket, tap: &Tap, frames: &[Vec<u8>]) -> usize {
         &[0; 46],
     ]
     .concat();
-    let send = |frame: &[u8]| {
-        let start = Instant::now();
-        // Someone else's flood may have filled the ring.
-        while let Err(error) = sender.send(frame) {
-            let full = error.raw_os_error() == Some(nix::libc::ENOBUFS);
-            assert!(full && start.elapsed() < PATIENCE, "sending: {error}");
-            std::thread::yield_now();
-        }
-    };
     let mut passed = 0;
     // The last, empty batch flushes whatever GRO held back.
     for batch in frames.chunks(BATCH).chain([&[][..]]) {
-        batch.iter().for_each(|frame| send(frame));
-        send(&marker);
+        for frame in batch.iter().chain([&marker]) {
+            sender.send(frame).expect("sending a frame");
+        }
         passed += std::iter::repeat_with(|| tap.next_frame())
             .take_while(|frame| *frame != marker)
             .filter(|frame| frame[6..12] == CLIENT_MAC)

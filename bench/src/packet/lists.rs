@@ -75,7 +75,7 @@ pub fn apply() -> Result<()> {
         .map(|it| it.to_string())
         .collect();
     let ruleset = format!(
-        "table ip bench {{ set list {{ type ipv4_addr; flags interval; elements = {{\n{}\n}}; }}; }}",
+        "table ip bench {{ set denied {{ type ipv4_addr; flags interval; elements = {{\n{}\n}}; }}; }}",
         prefixes.join(",\n")
     );
     let labs = [lab()?, lab()?, lab()?];

@@ -88,7 +88,7 @@ pub fn run() -> Result<()> {
             segment.reversed().frame(),
         ),
     ] {
-        let time = ours.host.run(|| program.repeat(&frame, 1_000_000));
+        let time = ours.host.run(|| program.repeat(&frame, 1_000_000).duration);
         report::figure(name, time.as_nanos() as f64, "ns");
     }
     Ok(())

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use aya::maps::ProgramArray;
 use aya::programs::{ProgramFd, TestRun, TestRunOptions, Xdp};
 use limiter_tests::address::Family::{self, V4, V6};
-use limiter_tests::{Lab, Packet, Tcp, cpus, pin_to_cpu};
+use limiter_tests::{Lab, Packet, Tcp, XDP_DROP, cpus, pin_to_cpu};
 
 use super::programs::Programs;
 use super::{lab, protected, rule};
@@ -18,7 +18,6 @@ const ROUNDS: usize = 15;
 const PACKETS_A_ROUND: u32 = 100_000;
 const PORT: u16 = 5000;
 const XDP_ABORTED: u32 = 0;
-const XDP_DROP: u32 = 1;
 
 pub const RANDOM: u32 = u32::MAX;
 

@@ -105,10 +105,10 @@ pub fn run() -> Result<()> {
     // Both peers sit in the raw table, ahead of routing and conntrack.
     nftables(meter, &format!(
         "table ip bench {{
-            set meter {{ type ipv4_addr; size {CALLERS}; flags dynamic, timeout; timeout 10s; }}
-            chain raw {{
+            set callers {{ type ipv4_addr; size {CALLERS}; flags dynamic, timeout; timeout 10s; }}
+            chain early {{
                 type filter hook prerouting priority raw
-                update @meter {{ ip saddr limit rate over {RATE}/second burst {BURST} packets }} drop
+                update @callers {{ ip saddr limit rate over {RATE}/second burst {BURST} packets }} drop
             }}
         }}"
     ));
