@@ -1,3 +1,66 @@
-//! The HTTP tier of limiter.
+//! The HTTP tier of limiter: rate limits from a policy file, and a 429 that says which limit was
+//! reached and exactly when to come back.
+//!
+//! In an application it is a tower layer:
+//!
+//! ```
+//! use std::net::SocketAddr;
+//!
+//! use axum::Router;
+//! use axum::extract::ConnectInfo;
+//! use axum::routing::get;
+//! use limiter_http::{Limiter, Origin};
+//!
+//! let limiter = Limiter::from_toml(
+//!     r#"
+//!     [[http]]
+//!     name = "site"
+//!     rate = "10/s"
+//!     burst = 100
+//!     "#,
+//! )?;
+//! let layer = limiter.layer(|request| {
+//!     let peer = request.extensions.get::<ConnectInfo<SocketAddr>>();
+//!     Origin::new(peer.expect("served with connect info").ip())
+//! });
+//! let app = Router::new().route("/", get("hello")).layer(layer);
+//! let service = app.into_make_service_with_connect_info::<SocketAddr>();
+//! # Ok::<(), limiter_http::LoadError>(())
+//! ```
+//!
+//! [`Origin`] also takes the application's own key and cost. Beneath the [`Limiter`] lie the
+//! [`Engine`], which decides on any [`RequestView`] at any [`Moment`], and each rule's
+//! [`Counters`].
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
+
+mod body;
+mod caller;
+mod client;
+mod clock;
+mod counters;
+mod engine;
+mod layer;
+mod limiter;
+mod pipeline;
+mod quota;
+mod refusal;
+mod sample;
+#[cfg(feature = "server")]
+pub mod server;
+mod view;
+
+pub use body::ResponseBody;
+pub use caller::Caller;
+pub use client::Trust;
+pub use clock::{Clock, Moment};
+pub use counters::{Counters, Pressure, Quota, Reading};
+pub use engine::{Claim, Counts, Decision, Engine, Listing, Overrides, Rule, TableError, Verdict};
+pub use layer::{Limit, LimitLayer};
+pub use limiter::{Limiter, LoadError};
+pub use limiter_common::rate::Cost;
+pub use limiter_policy as policy;
+pub use pipeline::Origin;
+pub use refusal::{Format, Notice};
+pub use sample::{Sample, SampledRule};
+pub use view::RequestView;

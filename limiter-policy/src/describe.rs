@@ -30,7 +30,14 @@ impl Policy {
             words: rule.in_words(),
             worst_instant: rule.worst_instant(callers),
         });
-        packet.collect()
+        let http = self.http.iter().map(|rule| RuleSummary {
+            name: rule.name.clone(),
+            tier: Tier::Http,
+            mode: rule.mode,
+            words: rule.in_words(),
+            worst_instant: rule.worst_instant(callers),
+        });
+        packet.chain(http).collect()
     }
 }
 

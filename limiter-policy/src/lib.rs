@@ -7,6 +7,7 @@ pub mod compile;
 mod describe;
 pub mod edit;
 mod file;
+pub mod http;
 mod lists;
 mod model;
 mod parse;

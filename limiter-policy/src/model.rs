@@ -11,6 +11,8 @@ use limiter_common::rate::{Burst, Rate};
 use limiter_common::traffic::Traffic;
 use serde::{Deserialize, Serialize};
 
+use crate::http::{ClientAddress, Decide, HttpRule, Proxy};
+
 pub const MAX_PACKET_RULES: usize = 32;
 /// The most that a rule's `callers` may be.
 pub const MAX_CALLERS: u32 = 100_000_000;
@@ -26,6 +28,10 @@ pub struct Policy {
     /// The lists that nothing names.
     pub unused_lists: BTreeSet<String>,
     pub packet: Vec<PacketRule>,
+    pub http: Vec<HttpRule>,
+    pub client_address: ClientAddress,
+    pub proxy: Option<Proxy>,
+    pub decide: Option<Decide>,
     pub metrics: Option<Metrics>,
 }
 

@@ -79,6 +79,7 @@ impl Policy {
             warnings.extend(self.slow_without_total(rule));
             warnings.extend(self.shares_with_ssh(rule));
         }
+        warnings.extend(self.http_warnings());
         warnings.extend(self.unused_lists.iter().map(|name| {
             Warning::new(
                 "unused-list",

@@ -3,6 +3,7 @@
 mod json;
 mod keys;
 mod lines;
+mod page;
 mod record;
 mod snapshot;
 
@@ -44,6 +45,12 @@ pub enum ListError {
         path.display()
     )]
     Empty { list: String, path: PathBuf },
+    #[error("cannot read {}, the page of the rule `{rule}`", path.display())]
+    Page {
+        rule: String,
+        path: PathBuf,
+        source: io::Error,
+    },
 }
 
 /// A fault on one line of a list file, counted from 1.
@@ -70,6 +77,7 @@ struct List {
 enum Content {
     Addresses(AddressSet),
     Keys(Arc<KeyList>),
+    Page(String),
 }
 
 impl Lists {
@@ -110,6 +118,15 @@ impl Lists {
             loaded.lists.insert(name.clone(), list);
             loaded.paths.extend(paths);
         }
+        for rule in &policy.http {
+            let Some(file) = &rule.wording.page else {
+                continue;
+            };
+            let (key, path) = (page::key(&rule.name), base_dir.join(file));
+            let page = page::load(&rule.name, &path).or_else(|e| recover(&key, e))?;
+            loaded.lists.insert(key, page);
+            loaded.paths.push(path);
+        }
         Ok(loaded)
     }
 
@@ -117,15 +134,23 @@ impl Lists {
     pub fn get(&self, name: &str) -> Option<&AddressSet> {
         match &self.lists.get(name)?.content {
             Content::Addresses(set) => Some(set),
-            Content::Keys(_) => None,
+            _ => None,
         }
     }
 
     /// The list of keys with this name.
     pub fn keys(&self, name: &str) -> Option<&Arc<KeyList>> {
         match &self.lists.get(name)?.content {
-            Content::Addresses(_) => None,
             Content::Keys(keys) => Some(keys),
+            _ => None,
+        }
+    }
+
+    /// The `page` of the HTTP rule with this name.
+    pub fn page(&self, rule: &str) -> Option<&str> {
+        match &self.lists.get(&page::key(rule))?.content {
+            Content::Page(text) => Some(text),
+            _ => None,
         }
     }
 
@@ -140,6 +165,7 @@ impl Lists {
     pub fn counts(&self) -> impl Iterator<Item = (&str, usize)> {
         self.lists
             .iter()
+            .filter(|(_, list)| !matches!(list.content, Content::Page(_)))
             .map(|(name, list)| (name.as_str(), list.entries))
     }
 

@@ -16,7 +16,7 @@ pub(crate) use field::{Field, Parsed, Section};
 use rule::Scope;
 
 use crate::text::{self, quoted};
-use crate::{Interface, ListSource, Metrics, Policy, XdpMode, file};
+use crate::{Interface, ListSource, Metrics, Policy, XdpMode, file, http};
 
 const LARGEST_POLICY: u64 = 16_000_000;
 /// The kernel's `IFNAMSIZ`, less its terminator.
@@ -31,6 +31,10 @@ const TOP_KEYS: &[&str] = &[
     "trusted_proxies",
     "lists",
     "packet",
+    "http",
+    "client_address",
+    "proxy",
+    "decide",
     "metrics",
 ];
 
@@ -75,6 +79,10 @@ fn policy(document: &Field) -> Parsed<Policy> {
         deny: scope.addresses(&root, "deny")?,
         trusted_proxies: scope.addresses(&root, "trusted_proxies")?,
         packet: packet::rules(&root, &mut scope)?,
+        http: http::rules::rules(&root, &mut scope)?,
+        client_address: http::servers::client_address(&root)?,
+        proxy: root.optional("proxy", http::servers::proxy)?,
+        decide: root.optional("decide", http::servers::decide)?,
         metrics: root.optional("metrics", metrics)?,
         unused_lists: scope.unused_lists.take(),
         lists,

@@ -1,0 +1,77 @@
+//! The body of a response that has been through the limiter.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+
+pin_project_lite::pin_project! {
+    /// The application's body, or the limiter's own.
+    #[derive(Debug)]
+    pub struct ResponseBody<B> {
+        #[pin]
+        streamed: Option<B>,
+        whole: Bytes,
+    }
+}
+
+impl<B> ResponseBody<B> {
+    pub(crate) fn streamed(body: B) -> Self {
+        Self {
+            streamed: Some(body),
+            whole: Bytes::new(),
+        }
+    }
+
+    pub(crate) fn whole(whole: Bytes) -> Self {
+        Self {
+            streamed: None,
+            whole,
+        }
+    }
+}
+
+#[cfg(feature = "server")]
+impl<B> ResponseBody<ResponseBody<B>> {
+    pub(crate) fn flatten(self) -> ResponseBody<B> {
+        self.streamed
+            .unwrap_or_else(|| ResponseBody::whole(self.whole))
+    }
+}
+
+impl<B> Default for ResponseBody<B> {
+    fn default() -> Self {
+        Self::whole(Bytes::new())
+    }
+}
+
+impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
+    type Data = Bytes;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        let this = self.project();
+        match this.streamed.as_pin_mut() {
+            Some(body) => body.poll_frame(cx),
+            None if this.whole.is_empty() => Poll::Ready(None),
+            None => Poll::Ready(Some(Ok(Frame::data(std::mem::take(this.whole))))),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.streamed
+            .as_ref()
+            .map_or(self.whole.is_empty(), B::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.streamed {
+            Some(body) => body.size_hint(),
+            None => SizeHint::with_exact(self.whole.len() as u64),
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! One rule's counters, in memory of a fixed size.
+
+mod algorithm;
+mod log;
+mod pages;
+mod table;
+mod window;
+
+use std::hash::BuildHasher;
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use algorithm::Counting;
+pub use algorithm::{Quota, Reading};
+use foldhash::quality::RandomState;
+use limiter_common::bucket::{Pace, Ticks};
+use limiter_common::rate::Cost;
+use limiter_policy::http::Algorithm;
+use log::Log;
+use serde::{Deserialize, Serialize};
+use table::{Slot, Table, Visit, WAYS};
+use window::Window;
+
+use crate::{Caller, Moment};
+
+/// A limit for each caller: the part of a rule that counts, usable by itself.
+pub struct Counters {
+    method: Method,
+    at_once: u64,
+    table: Table,
+    hasher: RandomState,
+    crowded_out: AtomicU64,
+}
+
+enum Method {
+    Bucket(Pace),
+    Window(Window),
+    Log(Log),
+}
+
+/// Runs `$body` with the rule's own way of counting, which the compiler can then inline.
+macro_rules! with_method {
+    ($counters:expr, |$method:ident| $body:expr) => {
+        match &$counters.method {
+            Method::Bucket($method) => $body,
+            Method::Window($method) => $body,
+            Method::Log($method) => $body,
+        }
+    };
+}
+
+/// How full a rule's table is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pressure {
+    pub slots: u64,
+    /// An estimate, in a large table.
+    pub slots_in_use: u64,
+    /// The most memory that the table can take.
+    pub bytes: u64,
+    /// Times that a newcomer found no free slot, so that it or another caller was forgotten.
+    pub crowded_out: u64,
+}
+
+impl Counters {
+    /// Fails if the system will not set aside memory for this many callers.
+    pub fn new(algorithm: Algorithm, callers: u32) -> io::Result<Self> {
+        let method = match algorithm {
+            Algorithm::Bucket(limit) => Method::Bucket(limit.pace),
+            Algorithm::FixedWindow(rate) => Method::Window(Window::new(rate, false)),
+            Algorithm::SlidingWindow(rate) => Method::Window(Window::new(rate, true)),
+            Algorithm::SlidingLog(rate) => Method::Log(Log::new(rate)),
+        };
+        let extra_words = match &method {
+            Method::Bucket(_) => 0,
+            Method::Window(_) => Window::WORDS,
+            Method::Log(log) => log.words(),
+        };
+        Ok(Self {
+            method,
+            at_once: algorithm.at_once(),
+            table: Table::new(callers.max(1), extra_words)?,
+            hasher: RandomState::default(),
+            crowded_out: AtomicU64::new(0),
+        })
+    }
+
+    /// The caller's standing. Charges nothing.
+    #[inline]
+    pub fn read(&self, caller: Caller, cost: Cost, now: Moment) -> Reading {
+        let hash = self.hasher.hash_one(caller);
+        loop {
+            let visit = self.table.visit(hash);
+            let held = held(&visit, visit.own_way(), now);
+            let reading = with_method!(self, |method| method.read(held, now, cost));
+            if visit.held() {
+                return reading;
+            }
+        }
+    }
+
+    /// Charges `cost` if it fits, as one step among any number of threads.
+    #[inline]
+    pub fn charge(&self, caller: Caller, cost: Cost, now: Moment) -> Reading {
+        let hash = self.hasher.hash_one(caller);
+        with_method!(self, |method| self.charge_by(method, hash, cost, now))
+    }
+
+    #[inline]
+    fn charge_by(&self, method: &impl Counting, hash: u64, cost: Cost, now: Moment) -> Reading {
+        loop {
+            let visit = self.table.visit(hash);
+            let own_way = visit.own_way();
+            let held = held(&visit, own_way, now);
+            let reading = method.read(held, now, cost);
+            let way = if reading.fits() && cost.0 > 0 {
+                own_way.or_else(|| self.make_room(method, &visit, hash, now))
+            } else {
+                None
+            };
+            let settled = match way {
+                Some(way) => {
+                    visit.write(way, |slot| method.charge(slot, held.is_none(), now, cost))
+                }
+                None => visit.held(),
+            };
+            if settled {
+                return reading;
+            }
+        }
+    }
+
+    /// A free way, or else perhaps that of the caller who has used least: the less it has used,
+    /// the likelier. So made-up keys push out one another, and never a caller at its limit.
+    #[inline]
+    fn make_room(
+        &self,
+        method: &impl Counting,
+        visit: &Visit,
+        hash: u64,
+        now: Moment,
+    ) -> Option<usize> {
+        let free = (0..WAYS).find(|&way| visit.slot(way).clear_at() <= now.ticks);
+        free.or_else(|| {
+            let crowded = self.crowded_out.fetch_add(1, Relaxed);
+            let used = |way| method.read(Some(visit.slot(way)), now, Cost(0)).used;
+            let (least, way) = (0..WAYS).map(|way| (used(way), way)).min()?;
+            let dice = self.hasher.hash_one((hash, crowded));
+            (dice % (method.unit() + least) < method.unit()).then_some(way)
+        })
+    }
+
+    /// Gives back what [`Counters::charge`] took at `charged_at`.
+    pub fn refund(&self, caller: Caller, cost: Cost, charged_at: Moment, now: Moment) {
+        let hash = self.hasher.hash_one(caller);
+        loop {
+            let visit = self.table.visit(hash);
+            let refund =
+                |slot| with_method!(self, |method| method.refund(slot, charged_at, now, cost));
+            let settled = match visit.own_way() {
+                Some(way) => visit.write(way, refund),
+                None => visit.held(),
+            };
+            if settled {
+                return;
+            }
+        }
+    }
+
+    /// What is left of `reading` once `charged` is taken.
+    pub fn quota(&self, reading: &Reading, charged: Cost) -> Quota {
+        let Method::Bucket(pace) = &self.method else {
+            return Quota {
+                remaining: self.at_once.saturating_sub(reading.used + charged.0),
+                renews_in: reading.renews_in.to_duration(),
+            };
+        };
+        let debt = Ticks(reading.used + pace.price(charged).0);
+        let remaining = pace.tokens(debt, Ticks(0));
+        let debt_with_one_more = pace.price(Cost(self.at_once.saturating_sub(remaining + 1)));
+        Quota {
+            remaining,
+            renews_in: debt.after(debt_with_one_more).to_duration(),
+        }
+    }
+
+    pub fn pressure(&self, now: Moment) -> Pressure {
+        Pressure {
+            slots: self.table.slots() as u64,
+            slots_in_use: self.table.slots_in_use(now.ticks) as u64,
+            bytes: self.table.bytes() as u64,
+            crowded_out: self.crowded_out.load(Relaxed),
+        }
+    }
+}
+
+#[inline]
+fn held<'a>(visit: &Visit<'a>, way: Option<usize>, now: Moment) -> Option<Slot<'a>> {
+    way.map(|way| visit.slot(way))
+        .filter(|slot| slot.clear_at() > now.ticks)
+}

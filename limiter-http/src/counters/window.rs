@@ -1,0 +1,118 @@
+//! The fixed window, and the sliding estimate that also weighs the window before it.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use limiter_common::bucket::Ticks;
+use limiter_common::rate::{Cost, Rate};
+
+use super::algorithm::{Counting, Reading};
+use super::table::Slot;
+use crate::Moment;
+
+pub(super) struct Window {
+    limit: u64,
+    length_ns: u64,
+    sliding: bool,
+}
+
+/// A slot's two words: the window's number, and its count below the count before it.
+struct Counts {
+    number: u64,
+    current: u64,
+    previous: u64,
+}
+
+impl Counts {
+    fn load(slot: Slot) -> Self {
+        let counts = slot.extra()[1].load(Relaxed);
+        Self {
+            number: slot.extra()[0].load(Relaxed),
+            current: counts & u64::from(u32::MAX),
+            previous: counts >> 32,
+        }
+    }
+
+    fn store(&self, slot: Slot) {
+        slot.extra()[0].store(self.number, Relaxed);
+        slot.extra()[1].store(self.previous << 32 | self.current, Relaxed);
+    }
+}
+
+impl Window {
+    pub const WORDS: usize = 2;
+
+    pub fn new(rate: Rate, sliding: bool) -> Self {
+        Self {
+            limit: rate.amount(),
+            length_ns: rate.period().as_nanos() as u64,
+            sliding,
+        }
+    }
+
+    /// The counts as they stand now, and the nanoseconds until their window ends.
+    fn counts(&self, held: Option<Slot>, now: Moment) -> (Counts, u64) {
+        let number = now.utc_nanos / self.length_ns;
+        let after = |previous| Counts {
+            number,
+            current: 0,
+            previous,
+        };
+        let counts = match held.map(Counts::load) {
+            // A request that was overtaken at the boundary joins the newer window.
+            Some(kept) if kept.number == number || kept.number == number + 1 => kept,
+            Some(kept) if self.sliding && kept.number + 1 == number => after(kept.current),
+            _ => after(0),
+        };
+        let left = (counts.number + 1) * self.length_ns - now.utc_nanos;
+        (counts, left)
+    }
+
+    /// How much of a window may be left when `count` from the one before weighs only `room`.
+    fn left_when_faded(&self, count: u64, room: u64) -> u64 {
+        (u128::from(room) * u128::from(self.length_ns) / u128::from(count)) as u64
+    }
+}
+
+impl Counting for Window {
+    fn read(&self, held: Option<Slot>, now: Moment, Cost(cost): Cost) -> Reading {
+        let (counts, left) = self.counts(held, now);
+        let weighed = u128::from(counts.previous) * u128::from(left.min(self.length_ns));
+        let used = counts.current + weighed.div_ceil(self.length_ns.into()) as u64;
+        let wait = match self.limit.checked_sub(cost) {
+            None => Reading::NEVER,
+            Some(room) => Ticks::from_nanos(if used <= room {
+                0
+            } else if !self.sliding {
+                left
+            } else if counts.current <= room {
+                left - self.left_when_faded(counts.previous, room - counts.current)
+            } else {
+                left + self.length_ns - self.left_when_faded(counts.current, room)
+            }),
+        };
+        Reading {
+            wait,
+            used,
+            renews_in: Ticks::from_nanos(left),
+        }
+    }
+
+    fn charge(&self, slot: Slot, fresh: bool, now: Moment, cost: Cost) {
+        let (mut counts, left) = self.counts((!fresh).then_some(slot), now);
+        counts.current += cost.0;
+        counts.store(slot);
+        let matters_for = left + if self.sliding { self.length_ns } else { 0 };
+        slot.set_clear_at(Ticks(now.ticks.0 + Ticks::from_nanos(matters_for).0));
+    }
+
+    fn refund(&self, slot: Slot, charged_at: Moment, _: Moment, cost: Cost) {
+        let mut counts = Counts::load(slot);
+        let charged_in = charged_at.utc_nanos / self.length_ns;
+        match counts.number.checked_sub(charged_in) {
+            Some(0) => counts.current = counts.current.saturating_sub(cost.0),
+            Some(1) => counts.previous = counts.previous.saturating_sub(cost.0),
+            _ => {}
+        }
+        counts.store(slot);
+    }
+}

@@ -1,0 +1,81 @@
+//! What the engine made of one request.
+
+use limiter_common::rate::Cost;
+use serde::{Deserialize, Serialize};
+
+use crate::{Caller, Reading};
+
+/// Reusing one for request after request saves an allocation each time.
+#[derive(Clone, Debug, Default)]
+pub struct Decision {
+    pub listing: Listing,
+    /// One for each rule that matches, in the policy's order.
+    pub claims: Vec<Claim>,
+}
+
+/// Where the client stands with `allow` and `deny`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Listing {
+    #[default]
+    Unlisted,
+    Allowed,
+    Denied,
+    /// Denied, but only observed.
+    WouldDeny,
+}
+
+/// What one rule asks of a request, and how that went.
+#[derive(Clone, Copy, Debug)]
+pub struct Claim {
+    /// The rule's position in the policy's `http`, and in [`Engine::rules`](super::Engine::rules).
+    pub rule: usize,
+    pub caller: Caller,
+    pub cost: Cost,
+    /// False if the rule only observes.
+    pub enforced: bool,
+    pub reading: Reading,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    /// The cost was charged.
+    Admitted,
+    Refused,
+    /// Over the limit of a rule that only observes.
+    WouldRefuse,
+    /// Within the limit, but not charged, since another rule refuses.
+    Uncharged,
+}
+
+impl Claim {
+    /// Sets the verdict from the reading, and from whether the cost was `charged`.
+    #[inline]
+    pub fn judge(&mut self, charged: bool) {
+        self.verdict = match (self.reading.fits(), charged, self.enforced) {
+            (true, true, _) => Verdict::Admitted,
+            (true, false, _) => Verdict::Uncharged,
+            (false, _, true) => Verdict::Refused,
+            (false, _, false) => Verdict::WouldRefuse,
+        };
+    }
+}
+
+impl Decision {
+    #[inline]
+    pub fn is_refused(&self) -> bool {
+        self.listing == Listing::Denied || self.refusing().is_some()
+    }
+
+    /// Of the rules that refuse, the one with the longest wait: after it, all of them admit.
+    #[inline]
+    pub fn refusing(&self) -> Option<&Claim> {
+        let refusing = self
+            .claims
+            .iter()
+            .filter(|claim| claim.verdict == Verdict::Refused);
+        refusing.rev().max_by_key(|claim| claim.reading.wait)
+    }
+}

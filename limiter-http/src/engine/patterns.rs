@@ -1,0 +1,208 @@
+//! Many `*` patterns in one trie, so that matching costs about the same however many there are.
+
+/// A set of patterns, each with a number.
+#[derive(Debug, Default)]
+pub struct Patterns {
+    root: Node,
+}
+
+#[derive(Debug, Default)]
+struct Node {
+    /// The text that leads here from the parent, after the byte that chose this child.
+    label: Vec<u8>,
+    /// The patterns that end here.
+    ends: Vec<u32>,
+    /// The byte that chooses each child.
+    firsts: Vec<u8>,
+    children: Vec<Node>,
+    star: Option<Box<Node>>,
+}
+
+impl Patterns {
+    /// Numbers texts by their position.
+    pub fn of_texts<'a>(patterns: impl IntoIterator<Item = &'a String>) -> Self {
+        Self::numbered(patterns, Self::insert)
+    }
+
+    /// Numbers paths, which are in normal form, by their position.
+    pub fn of_paths<'a>(patterns: impl IntoIterator<Item = &'a String>) -> Self {
+        Self::numbered(patterns, Self::insert_path)
+    }
+
+    fn numbered<'a>(
+        patterns: impl IntoIterator<Item = &'a String>,
+        insert: fn(&mut Self, &str, u32),
+    ) -> Self {
+        let mut set = Self::default();
+        for (number, pattern) in (0..).zip(patterns) {
+            insert(&mut set, pattern, number);
+        }
+        set
+    }
+
+    /// Normal form drops the slash of `/api/`, so `/api/*` must match `/api` too.
+    pub fn insert_path(&mut self, pattern: &str, number: u32) {
+        self.insert(pattern, number);
+        if let Some(folder) = pattern.strip_suffix("/*") {
+            self.insert(folder, number);
+        }
+    }
+
+    pub fn insert(&mut self, pattern: &str, number: u32) {
+        let mut pieces = pattern.as_bytes().split(|&byte| byte == b'*');
+        let mut node = self.root.descend(pieces.next().unwrap_or_default());
+        let mut on_star = false;
+        for piece in pieces {
+            if !on_star {
+                node = node.star.get_or_insert_default();
+            }
+            node = node.descend(piece);
+            on_star = piece.is_empty();
+        }
+        node.ends.push(number);
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.root.ends.is_empty() && self.root.firsts.is_empty() && self.root.star.is_none()
+    }
+
+    /// Reports the number of each pattern that matches all of `text`, at least once.
+    #[inline]
+    pub fn each_match(&self, text: &[u8], mut found: impl FnMut(u32)) {
+        self.root.walk(text, None, &mut found);
+    }
+
+    pub fn matches(&self, text: &[u8]) -> bool {
+        self.first_match(text).is_some()
+    }
+
+    /// The lowest number among the patterns that match.
+    pub fn first_match(&self, text: &[u8]) -> Option<u32> {
+        let mut first = None;
+        self.each_match(text, |number| {
+            first = Some(number.min(first.unwrap_or(number)));
+        });
+        first
+    }
+}
+
+impl Node {
+    /// The node that `text` leads to, made if need be.
+    fn descend(&mut self, text: &[u8]) -> &mut Self {
+        let Some((&first, text)) = text.split_first() else {
+            return self;
+        };
+        let known = self.firsts.iter().position(|&byte| byte == first);
+        let index = known.unwrap_or_else(|| {
+            self.firsts.push(first);
+            self.children.push(Self {
+                label: text.to_vec(),
+                ..Self::default()
+            });
+            self.firsts.len() - 1
+        });
+        let child = &mut self.children[index];
+        let pairs = child.label.iter().zip(text);
+        let shared = pairs.take_while(|(a, b)| a == b).count();
+        if shared < child.label.len() {
+            let mut below = std::mem::take(child);
+            child.label = below.label.drain(..shared).collect();
+            child.firsts.push(below.label.remove(0));
+            child.children.push(below);
+        }
+        child.descend(&text[shared..])
+    }
+
+    /// The child that `text` begins with, and what is left of `text`.
+    #[inline]
+    fn step<'t>(&self, text: &'t [u8]) -> Option<(&Self, &'t [u8])> {
+        let (first, text) = text.split_first()?;
+        let child = &self.children[self.firsts.iter().position(|byte| byte == first)?];
+        let (label, rest) = text.split_at_checked(child.label.len())?;
+        // Labels are too short for a call to `memcmp` to pay.
+        label.iter().eq(&child.label).then_some((child, rest))
+    }
+
+    /// `tried` holds the stars already reached from the star above. Reaching one again, later in
+    /// the text, can match nothing new; skipping it keeps the time linear in the text.
+    #[inline]
+    fn walk<'a>(
+        &'a self,
+        mut text: &[u8],
+        mut tried: Option<&mut Vec<&'a Self>>,
+        found: &mut impl FnMut(u32),
+    ) {
+        let mut node = self;
+        loop {
+            if let Some(star) = node.star.as_deref()
+                && tried.as_mut().is_none_or(|tried| {
+                    let new = !tried.iter().any(|known| std::ptr::eq(*known, star));
+                    tried.extend(new.then_some(star));
+                    new
+                })
+            {
+                star.ends.iter().copied().for_each(&mut *found);
+                if !star.firsts.is_empty() {
+                    star.search(text, found);
+                }
+            }
+            if text.is_empty() {
+                return node.ends.iter().copied().for_each(found);
+            }
+            let Some(next) = node.step(text) else { return };
+            (node, text) = next;
+        }
+    }
+
+    /// Tries what follows this star at every place in `text`.
+    #[inline(never)]
+    fn search(&self, text: &[u8], found: &mut impl FnMut(u32)) {
+        let mut tried = Vec::new();
+        for start in 0..text.len() {
+            if let Some((child, rest)) = self.step(&text[start..]) {
+                child.walk(rest, Some(&mut tried), found);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn plainly_matches(pattern: &[u8], text: &[u8]) -> bool {
+        match pattern {
+            [] => text.is_empty(),
+            [b'*', rest @ ..] => (0..=text.len()).any(|skip| plainly_matches(rest, &text[skip..])),
+            [byte, rest @ ..] => text.first() == Some(byte) && plainly_matches(rest, &text[1..]),
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn finds_what_matching_one_by_one_finds(
+            patterns in prop::collection::vec("[ab/*]{0,6}", 0..12),
+            text in "[ab/]{0,8}",
+        ) {
+            let mut found = BTreeSet::new();
+            Patterns::of_texts(&patterns).each_match(text.as_bytes(), |number| {
+                found.insert(number as usize);
+            });
+            let expected: BTreeSet<usize> = (0..patterns.len())
+                .filter(|&index| plainly_matches(patterns[index].as_bytes(), text.as_bytes()))
+                .collect();
+            prop_assert_eq!(found, expected);
+        }
+    }
+
+    #[test]
+    fn many_stars_do_not_multiply_the_work() {
+        let patterns = Patterns::of_texts(&["*a*a*a*a*a*a*a*a*b".to_owned()]);
+        assert!(!patterns.matches(&[b'a'; 60_000]));
+    }
+}

@@ -1,0 +1,96 @@
+//! A live limiter: an engine that can be replaced while it runs, and its clock.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use arc_swap::ArcSwap;
+use limiter_policy::{ListError, Lists, Policy, PolicyError};
+
+use crate::sample::Sampler;
+use crate::{Clock, Engine, Overrides, Sample, TableError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error(transparent)]
+    Policy(#[from] PolicyError),
+    #[error(transparent)]
+    List(#[from] ListError),
+    #[error(transparent)]
+    Table(#[from] TableError),
+}
+
+/// A policy in force. Clones share their counters, and follow each other's reloads.
+#[derive(Clone)]
+pub struct Limiter(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub engine: ArcSwap<Engine>,
+    pub clock: Clock,
+    pub sampler: Sampler,
+    /// Keeps two changes at once from losing one.
+    changing: Mutex<()>,
+}
+
+impl Limiter {
+    /// Reads a policy file, and the lists and pages that it names.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, LoadError> {
+        Self::from_file(&Policy::load(path.as_ref())?, path.as_ref())
+    }
+
+    /// Takes a policy's text. Files that it names start at the working directory.
+    pub fn from_toml(text: &str) -> Result<Self, LoadError> {
+        let path = Path::new("policy");
+        Self::from_file(&Policy::parse(text, path)?, path)
+    }
+
+    fn from_file(policy: &Policy, path: &Path) -> Result<Self, LoadError> {
+        let lists = Lists::load(policy, limiter_policy::base_dir(path))?;
+        Ok(Self::new(policy, &lists, Clock::system())?)
+    }
+
+    pub fn new(policy: &Policy, lists: &Lists, clock: Clock) -> Result<Self, TableError> {
+        Ok(Self(Arc::new(Shared {
+            engine: ArcSwap::from_pointee(Engine::new(policy, lists)?),
+            clock,
+            sampler: Sampler::default(),
+            changing: Mutex::new(()),
+        })))
+    }
+
+    /// Puts a new policy in force, whole or not at all. Unchanged rules keep their buckets.
+    pub fn reload(&self, policy: &Policy, lists: &Lists) -> Result<(), TableError> {
+        let _changing = self
+            .0
+            .changing
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let engine = self.engine().reloaded(policy, lists)?;
+        self.0.engine.store(Arc::new(engine));
+        Ok(())
+    }
+
+    /// Replaces the last overrides. They outlast reloads, and touch no bucket.
+    pub fn set_overrides(&self, overrides: Overrides) {
+        let _changing = self
+            .0
+            .changing
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let engine = Engine::clone(&self.engine()).with_overrides(overrides);
+        self.0.engine.store(Arc::new(engine));
+    }
+
+    /// The engine in force now, with its rules and their counts.
+    pub fn engine(&self) -> Arc<Engine> {
+        self.0.engine.load_full()
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.0.clock
+    }
+
+    /// An even sample, of about a thousand at most, of the decisions since the last call.
+    pub fn take_samples(&self) -> Vec<Sample> {
+        self.0.sampler.take()
+    }
+}

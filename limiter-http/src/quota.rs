@@ -1,0 +1,112 @@
+//! The headers that tell a caller its quota. The IETF's are a draft that still moves
+//! (draft-ietf-httpapi-ratelimit-headers), and only this module knows their shape.
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use limiter_common::rate::Cost;
+use limiter_policy::http::{HttpRule, QuotaHeaders};
+
+use crate::refusal::whole_seconds;
+use crate::{Claim, Engine, Reading, Verdict};
+
+const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+const STANDING: HeaderName = HeaderName::from_static("ratelimit");
+const X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+const X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+const X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+
+/// The members that the draft adds to the problem+json of a refusal by this rule.
+pub(crate) fn problem_members(rule: &str) -> serde_json::Value {
+    serde_json::json!({
+        "type": "https://iana.org/assignments/http-problem-types#quota-exceeded",
+        "violated-policies": [rule],
+    })
+}
+
+/// What is fixed in one rule's headers.
+pub(crate) struct Fields {
+    style: QuotaHeaders,
+    policy: HeaderValue,
+    standing_start: String,
+}
+
+impl Fields {
+    pub fn new(rule: &HttpRule) -> Self {
+        // The window is stated in whole seconds, and the quota scaled to it.
+        let rate = rule.algorithm.rate();
+        let window = whole_seconds(rate.period());
+        let scaled = u128::from(rate.amount()) * u128::from(window) * 1_000_000_000;
+        let quota = scaled / rate.period().as_nanos();
+        Self {
+            style: rule.wording.quota_headers,
+            policy: value(format!("\"{}\";q={quota};w={window}", rule.name).into()),
+            standing_start: format!("\"{}\";r=", rule.name),
+        }
+    }
+}
+
+/// Adds a member for each rule that is enforced. The application's own members stay.
+pub(crate) fn write(engine: &Engine, claims: &[Claim], headers: &mut HeaderMap) {
+    let (mut policies, mut standings) = (None::<HeaderValue>, Vec::new());
+    let mut tightest: Option<(u64, u64, u64)> = None;
+    for claim in claims.iter().filter(|claim| claim.enforced) {
+        let rule = &engine.rules()[claim.rule];
+        let fields = &rule.words.fields;
+        let charged = match claim.verdict {
+            Verdict::Admitted => claim.cost,
+            _ => Cost(0),
+        };
+        let quota = rule.counters().quota(&claim.reading, charged);
+        let seconds = whole_seconds(match claim.reading.wait {
+            wait if claim.reading.fits() || wait == Reading::NEVER => quota.renews_in,
+            wait => wait.to_duration(),
+        });
+        match fields.style {
+            QuotaHeaders::Ietf => {
+                policies = Some(match policies {
+                    None => fields.policy.clone(),
+                    Some(others) => {
+                        value([others.as_bytes(), fields.policy.as_bytes()].join(&b", "[..]))
+                    }
+                });
+                let (mut remaining, mut reset) = (itoa::Buffer::new(), itoa::Buffer::new());
+                let parts = [
+                    if standings.is_empty() { "" } else { ", " },
+                    &fields.standing_start,
+                    remaining.format(quota.remaining),
+                    ";t=",
+                    reset.format(seconds),
+                ];
+                standings.reserve_exact(parts.iter().map(|part| part.len()).sum());
+                parts
+                    .iter()
+                    .for_each(|part| standings.extend(part.as_bytes()));
+            }
+            // These headers have room for one rule: the one that refuses longest, or has least left.
+            QuotaHeaders::XRateLimit => {
+                let remaining = if claim.reading.fits() {
+                    quota.remaining
+                } else {
+                    0
+                };
+                if tightest.is_none_or(|(_, left, wait)| (remaining, wait) < (left, seconds)) {
+                    tightest = Some((rule.spec().algorithm.at_once(), remaining, seconds));
+                }
+            }
+            QuotaHeaders::Off => {}
+        }
+    }
+    if let Some(policies) = policies {
+        headers.append(POLICY, policies);
+        headers.append(STANDING, value(standings));
+    }
+    if let Some((limit, remaining, seconds)) = tightest {
+        headers.insert(X_LIMIT, limit.into());
+        headers.insert(X_REMAINING, remaining.into());
+        headers.insert(X_RESET, seconds.into());
+    }
+}
+
+fn value(text: Vec<u8>) -> HeaderValue {
+    HeaderValue::from_maybe_shared(Bytes::from(text)).expect("rules have plain names")
+}

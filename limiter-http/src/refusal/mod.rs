@@ -1,0 +1,156 @@
+//! Every response that the limiter gives in the application's place. None holds anything that
+//! the caller sent.
+
+mod format;
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use bytes::Bytes;
+pub use format::Format;
+use html_escape::encode_quoted_attribute as escaped;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderValue, Response, StatusCode};
+use limiter_policy::http::HttpRule;
+use limiter_policy::rate_in_words;
+use limiter_policy::text::counted;
+use serde_json::{Value, json};
+
+use crate::quota::{self, Fields};
+
+const PAGE: &str = include_str!("page.html");
+/// Answers are kept for waits up to this many seconds, which are nearly all of a flood's.
+const KEPT_WAITS: usize = 60;
+
+/// Rounds up, so that a caller who waits this long is never early.
+pub(crate) fn whole_seconds(wait: Duration) -> u64 {
+    wait.as_secs() + u64::from(wait.subsec_nanos() > 0)
+}
+
+/// A status and a sentence, ready to be given as a page, as problem+json or as text.
+pub struct Notice {
+    status: StatusCode,
+    sentence: String,
+    page: Option<String>,
+    members: Value,
+    /// By seconds to wait (zero for no advice), then by format.
+    kept: OnceLock<Box<[[OnceLock<Answer>; 3]]>>,
+}
+
+#[derive(Clone)]
+struct Answer {
+    body: Bytes,
+    retry_after: Option<HeaderValue>,
+}
+
+impl Notice {
+    pub fn new(status: StatusCode, sentence: impl Into<String>) -> Self {
+        Self {
+            status,
+            sentence: sentence.into(),
+            page: None,
+            members: json!({ "type": "about:blank" }),
+            kept: OnceLock::new(),
+        }
+    }
+
+    /// The whole response. With a `wait`, it says when to come back.
+    pub fn response(&self, format: Format, wait: Option<Duration>) -> Response<Bytes> {
+        let seconds = wait.map(|wait| whole_seconds(wait).max(1));
+        let write = || Answer {
+            body: self.body(format, seconds).into(),
+            retry_after: seconds.map(HeaderValue::from),
+        };
+        let kept = self
+            .kept
+            .get_or_init(|| (0..=KEPT_WAITS).map(|_| Default::default()).collect());
+        let answer = match kept.get(seconds.unwrap_or(0) as usize) {
+            Some(formats) => formats[format as usize].get_or_init(write).clone(),
+            None => write(),
+        };
+        let mut response = Response::new(answer.body);
+        *response.status_mut() = self.status;
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, format.content_type());
+        headers.insert(
+            CACHE_CONTROL,
+            const { HeaderValue::from_static("no-store") },
+        );
+        if let Some(seconds) = answer.retry_after {
+            headers.insert(RETRY_AFTER, seconds);
+        }
+        response
+    }
+
+    fn body(&self, format: Format, seconds: Option<u64>) -> String {
+        let title = self.status.canonical_reason().unwrap_or("Request Refused");
+        let advice = seconds.map(advice).unwrap_or_default();
+        let both = || {
+            [&self.sentence, " ", &advice]
+                .concat()
+                .trim_end()
+                .to_owned()
+        };
+        match format {
+            Format::Text => both() + "\n",
+            Format::Page => (self.page.as_deref().unwrap_or(PAGE))
+                .replace("{{title}}", &escaped(title))
+                .replace("{{advice}}", &advice)
+                .replace("{{retry_after}}", &seconds.unwrap_or(0).to_string())
+                .replace("{{message}}", &escaped(&self.sentence)),
+            Format::Problem => {
+                let mut problem = self.members.clone();
+                problem["title"] = title.into();
+                problem["status"] = self.status.as_u16().into();
+                problem["detail"] = both().into();
+                if let Some(seconds) = seconds {
+                    problem["retry_after"] = seconds.into();
+                }
+                problem.to_string() + "\n"
+            }
+        }
+    }
+}
+
+fn advice(seconds: u64) -> String {
+    let wait = match seconds {
+        ..120 => counted(seconds, "second"),
+        120..7200 => counted(seconds.div_ceil(60), "minute"),
+        _ => counted(seconds.div_ceil(3600), "hour"),
+    };
+    format!("Try again in {wait}.")
+}
+
+/// All that one rule says to callers.
+pub(crate) struct RuleWords {
+    pub fields: Fields,
+    pub over_limit: Notice,
+    /// For a cost, given by the application, that is above all that the rule allows at once.
+    pub never_fits: Notice,
+}
+
+impl RuleWords {
+    pub fn new(rule: &HttpRule, page: Option<&str>) -> Self {
+        let (name, rate) = (&rule.name, rate_in_words(rule.algorithm.rate()));
+        let notice = |sentence| Notice {
+            page: page.map(str::to_owned),
+            members: quota::problem_members(name),
+            ..Notice::new(
+                StatusCode::from_u16(rule.wording.status).unwrap_or(StatusCode::TOO_MANY_REQUESTS),
+                sentence,
+            )
+        };
+        let usual = || match rule.prefix() {
+            Some(_) => format!("You have reached the \"{name}\" limit of {rate}."),
+            None => format!("Callers together have reached the \"{name}\" limit of {rate}."),
+        };
+        let most = rule.algorithm.at_once();
+        Self {
+            fields: Fields::new(rule),
+            over_limit: notice(rule.wording.message.clone().unwrap_or_else(usual)),
+            never_fits: notice(format!(
+                "This request costs more than the {most} that the \"{name}\" limit allows at once."
+            )),
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! One client connection, from its first byte until it closes or overstays.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::io;
+use std::net::IpAddr;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use http::{HeaderValue, Request, Response};
+use http_body::Body;
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use limiter_policy::http::Proxy;
+use proxy_header::{ParseConfig, ProxyHeader};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+
+use super::client_io::{Activity, ClientIo, Waiting};
+use super::decide;
+use super::door::Seat;
+use super::proxy::{BUFFER, Download};
+use super::stillness::Stillness;
+use crate::ResponseBody;
+
+const LARGEST_HEAD: usize = 64 * 1024;
+const MOST_STREAMS: u32 = 128;
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0";
+/// Most requests fit, so learning the protocol costs no read of its own.
+const FIRST_READ: usize = 1000;
+/// How long a closing door waits for the first request of a connection that it has accepted.
+const LAST_CALL: Duration = Duration::from_secs(1);
+
+/// What a connection's requests share.
+pub(super) struct Visit {
+    pub seat: Seat,
+    /// The other end, or the client that its PROXY header names.
+    pub peer: IpAddr,
+    pub peer_text: std::cell::OnceCell<HeaderValue>,
+    pub activity: Arc<Activity>,
+}
+
+struct Timeouts {
+    client: Duration,
+    upstream: Duration,
+    idle: Duration,
+}
+
+impl Timeouts {
+    fn of(settings: Option<&Proxy>) -> Self {
+        Self {
+            client: settings.map_or(Proxy::CLIENT_TIMEOUT, |proxy| proxy.client_timeout),
+            upstream: settings.map_or(Duration::ZERO, |proxy| proxy.upstream_timeout),
+            idle: settings.map_or(Proxy::IDLE_TIMEOUT, |proxy| proxy.idle_timeout),
+        }
+    }
+
+    fn allow(&self, waiting: Waiting) -> Duration {
+        match waiting {
+            Waiting::ClientToRead(_) | Waiting::RestOfHead(_) => self.client,
+            Waiting::NextRequest(_) => self.idle,
+            // A silent upstream is caught sooner, so this is an HTTP/2 client that grants no window.
+            Waiting::Streams(_) => self.upstream + self.client,
+            Waiting::Response => Duration::MAX,
+        }
+    }
+}
+
+pub(super) async fn serve(seat: Seat, stream: TcpStream, peer: IpAddr) {
+    let site = seat.0.clone();
+    let timeouts = Timeouts::of(site.gateway.as_ref().map(|gateway| &gateway.settings));
+    let expects_header = site.gateway.is_some() && {
+        let engine = site.common.limiter.engine();
+        engine.trust().header().is_none() && engine.trust().trusts(peer)
+    };
+    let last_call = async {
+        if !site.closing.get() {
+            site.on_closing.notified().await;
+        }
+        tokio::time::sleep(LAST_CALL).await;
+    };
+    let (stream, early, named) = tokio::select! {
+        biased;
+        greeting = tokio::time::timeout(timeouts.client, greet(stream, expects_header)) => {
+            let Ok(Ok(greeting)) = greeting else { return };
+            greeting
+        }
+        () = last_call => return,
+    };
+    let visit = Rc::new(Visit {
+        seat,
+        peer: named.unwrap_or(peer),
+        peer_text: Default::default(),
+        activity: Arc::default(),
+    });
+    let is_http1 = !early.starts_with(HTTP2_PREFACE);
+    let io = TokioIo::new(ClientIo::new(
+        stream,
+        early,
+        visit.activity.clone(),
+        is_http1,
+    ));
+    let service = service_fn(|request| answer(visit.clone(), request));
+    if is_http1 {
+        let connection = http1::Builder::new()
+            .header_read_timeout(None)
+            .max_header_size(LARGEST_HEAD)
+            .max_buf_size(BUFFER)
+            .serve_connection(io, service)
+            .with_upgrades();
+        watch(&visit, &timeouts, connection, |c| c.graceful_shutdown()).await;
+    } else {
+        let connection = http2::Builder::new(OnThisThread)
+            .max_concurrent_streams(MOST_STREAMS)
+            .max_header_list_size(LARGEST_HEAD as u32)
+            .serve_connection(io, service);
+        Box::pin(watch(&visit, &timeouts, connection, |c| {
+            c.graceful_shutdown()
+        }))
+        .await;
+    }
+}
+
+/// Reads past the PROXY header, if one is due, and far enough to tell HTTP/2 from HTTP/1.
+async fn greet(
+    mut stream: TcpStream,
+    mut expects_header: bool,
+) -> io::Result<(TcpStream, BytesMut, Option<IpAddr>)> {
+    let mut early = BytesMut::with_capacity(FIRST_READ);
+    let mut named = None;
+    while expects_header || HTTP2_PREFACE.starts_with(&early) {
+        if stream.read_buf(&mut early).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        if expects_header {
+            match ProxyHeader::parse(&early, ParseConfig::default()) {
+                Ok((header, length)) => {
+                    named = header
+                        .proxied_address()
+                        .map(|ends| ends.source.ip().to_canonical());
+                    early.advance(length);
+                    expects_header = false;
+                }
+                Err(proxy_header::Error::BufferTooShort) => {}
+                Err(error) => return Err(io::Error::other(error)),
+            }
+        }
+    }
+    Ok((stream, early, named))
+}
+
+async fn answer(
+    visit: Rc<Visit>,
+    request: Request<Incoming>,
+) -> Result<Response<ResponseBody<Download>>, Infallible> {
+    let _unanswered = visit.activity.request(!request.body().is_end_stream());
+    let site = &visit.seat.0;
+    Ok(match &site.gateway {
+        Some(gateway) => gateway.answer(&visit, request).await,
+        None => {
+            let answer = decide::answer(&site.common.limiter, visit.peer, request.into_parts().0);
+            answer.await.map(ResponseBody::whole)
+        }
+    })
+}
+
+/// Runs `connection` until it ends or overstays, and has it `finish` if its door closes.
+async fn watch<C: Future>(
+    visit: &Visit,
+    timeouts: &Timeouts,
+    connection: C,
+    finish: impl FnOnce(Pin<&mut C>),
+) {
+    let site = &visit.seat.0;
+    let mut connection = pin!(connection);
+    let mut finish = Some(finish);
+    let mut stillness = Stillness::new(timeouts.client.min(timeouts.idle));
+    // Polled once, to leave this task's waker. After that the flag is cheaper to look at.
+    let mut on_closing = pin!(site.on_closing.notified());
+    let _ = poll_fn(|cx| Poll::Ready(on_closing.as_mut().poll(cx))).await;
+    poll_fn(|cx| {
+        if connection.as_mut().poll(cx).is_ready() {
+            return Poll::Ready(());
+        }
+        if let Some(finish) = finish.take_if(|_| site.closing.get()) {
+            finish(connection.as_mut());
+            cx.waker().wake_by_ref();
+        }
+        match stillness.poll(cx, || visit.activity.waiting()) {
+            Duration::ZERO => Poll::Pending,
+            still if still < timeouts.allow(visit.activity.waiting()) => Poll::Pending,
+            _ => Poll::Ready(()),
+        }
+    })
+    .await;
+}
+
+#[derive(Clone)]
+struct OnThisThread;
+
+impl<F: Future + 'static> hyper::rt::Executor<F> for OnThisThread {
+    fn execute(&self, task: F) {
+        tokio::task::spawn_local(task);
+    }
+}

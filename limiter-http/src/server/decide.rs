@@ -1,0 +1,106 @@
+//! The decision endpoint: another server describes a request, and is told whether to serve it.
+
+use std::net::IpAddr;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, HOST, HeaderName};
+use http::request::Parts;
+use http::{HeaderValue, Response, StatusCode};
+
+use super::proxy::X_FORWARDED_HOST;
+use crate::client::X_FORWARDED_FOR;
+use crate::{Format, Limiter, Notice, RequestView};
+
+static X_FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
+static X_FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
+const REFUSAL_STATUS: HeaderName = HeaderName::from_static("x-limiter-status");
+const REFUSAL_TYPE: HeaderName = HeaderName::from_static("x-limiter-content-type");
+const REFUSAL_BODY: HeaderName = HeaderName::from_static("x-limiter-body");
+
+static UNKNOWN: LazyLock<Notice> = LazyLock::new(|| {
+    let sentence = "This is limiter's decision endpoint. Ask /check, or /check/nginx from nginx.";
+    Notice::new(StatusCode::NOT_FOUND, sentence)
+});
+
+/// The request that the asking server holds.
+struct Described<'a> {
+    head: &'a Parts,
+    client: IpAddr,
+}
+
+impl Described<'_> {
+    /// The last line is the asking server's own, if it added to any that the client sent.
+    fn told(&self, name: &HeaderName) -> Option<&[u8]> {
+        self.header(name).last()
+    }
+}
+
+impl RequestView for Described<'_> {
+    fn client(&self) -> IpAddr {
+        self.client
+    }
+
+    fn method(&self) -> &[u8] {
+        self.told(&X_FORWARDED_METHOD)
+            .unwrap_or(self.head.method.as_str().as_bytes())
+    }
+
+    fn target(&self) -> &[u8] {
+        self.told(&X_FORWARDED_URI).unwrap_or(b"/")
+    }
+
+    fn host(&self) -> &[u8] {
+        let hosts = self.told(&X_FORWARDED_HOST).or(self.told(&HOST));
+        let last = hosts.and_then(|hosts| hosts.rsplit(|&byte| byte == b',').next());
+        last.unwrap_or_default()
+    }
+
+    fn header(&self, name: &HeaderName) -> impl Iterator<Item = &[u8]> {
+        crate::view::lines(&self.head.headers, name)
+    }
+}
+
+pub(super) async fn answer(limiter: &Limiter, peer: IpAddr, head: Parts) -> Response<Bytes> {
+    let for_nginx = match head.uri.path() {
+        "/check" => false,
+        "/check/nginx" => true,
+        "/healthz" => return Response::default(),
+        _ => return UNKNOWN.response(Format::Text, None),
+    };
+    let engine = limiter.engine();
+    let trust = engine.trust();
+    let usual = X_FORWARDED_FOR;
+    let named_in = trust
+        .header()
+        .filter(|name| head.headers.contains_key(*name));
+    let request = Described {
+        head: &head,
+        client: trust.client_by(named_in.unwrap_or(&usual), peer, &head.headers),
+    };
+    let ruling = limiter.rule_on(engine, &request).await;
+    match ruling.refusal(&head.headers) {
+        Some(refusal) if for_nginx => in_headers(refusal),
+        Some(refusal) => refusal,
+        None => {
+            let mut consent = Response::default();
+            ruling.write_quota(consent.headers_mut());
+            consent
+        }
+    }
+}
+
+/// nginx's `auth_request` takes only 401 and 403 for a refusal, and never reads the body.
+fn in_headers(refusal: Response<Bytes>) -> Response<Bytes> {
+    let (mut head, body) = refusal.into_parts();
+    let status = std::mem::replace(&mut head.status, StatusCode::FORBIDDEN);
+    head.headers.insert(REFUSAL_STATUS, status.as_u16().into());
+    if let Some(content_type) = head.headers.remove(CONTENT_TYPE) {
+        head.headers.insert(REFUSAL_TYPE, content_type);
+    }
+    let spaced = |byte: &u8| if byte.is_ascii_control() { b' ' } else { *byte };
+    let line: Bytes = body.trim_ascii().iter().map(spaced).collect();
+    let line = HeaderValue::from_maybe_shared(line).expect("it has no control bytes");
+    head.headers.insert(REFUSAL_BODY, line);
+    Response::from_parts(head, Bytes::new())
+}

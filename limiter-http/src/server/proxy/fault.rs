@@ -1,0 +1,63 @@
+//! Why the proxy could not pass a request on, and the response that says so.
+
+use std::io;
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+
+use crate::{Format, Notice};
+
+/// The text is for the operator's log; callers get [`Fault::response`].
+#[derive(Debug, thiserror::Error)]
+pub(in crate::server) enum Fault {
+    #[error("the request names no host, or several")]
+    BadHost,
+    #[error("the request asks for a tunnel, or has an unknown transfer coding")]
+    Unsupported,
+    #[error("the request's body is over `max_body`")]
+    TooLarge,
+    #[error("the request's body broke off")]
+    BrokenBody,
+    #[error("the client stalled for `client_timeout`")]
+    ClientStalled,
+    #[error("cannot connect: {0}")]
+    Unreachable(io::Error),
+    #[error("no valid response: {0}")]
+    BadResponse(hyper::Error),
+    #[error("it switched protocols unasked, or used an unknown transfer coding")]
+    StrangeResponse,
+    #[error("it was silent for `upstream_timeout`")]
+    UpstreamStalled,
+}
+
+impl Fault {
+    pub fn response(&self, format: Format) -> Response<Bytes> {
+        let (status, sentence) = match self {
+            Self::BadHost => (
+                StatusCode::BAD_REQUEST,
+                "A request must name exactly one host.",
+            ),
+            Self::Unsupported => (
+                StatusCode::NOT_IMPLEMENTED,
+                "This server opens no tunnels, and knows no transfer coding but chunked.",
+            ),
+            Self::TooLarge => (
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "The request is larger than this server accepts.",
+            ),
+            Self::BrokenBody => (StatusCode::BAD_REQUEST, "The request's body is incomplete."),
+            Self::ClientStalled => (
+                StatusCode::REQUEST_TIMEOUT,
+                "The rest of the request never came.",
+            ),
+            Self::Unreachable(_) | Self::BadResponse(_) | Self::StrangeResponse => {
+                (StatusCode::BAD_GATEWAY, "The application is not answering.")
+            }
+            Self::UpstreamStalled => (
+                StatusCode::GATEWAY_TIMEOUT,
+                "The application took too long to answer.",
+            ),
+        };
+        Notice::new(status, sentence).response(format, None)
+    }
+}

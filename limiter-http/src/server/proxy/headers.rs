@@ -1,0 +1,185 @@
+//! The headers that belong to one hop, and those that tell the upstream who is calling.
+
+use std::net::IpAddr;
+
+use bytes::Bytes;
+use http::header::{
+    CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, FORWARDED, HOST, PROXY_AUTHENTICATE,
+    PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
+};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version};
+
+use super::Fault;
+use crate::Trust;
+use crate::client::X_FORWARDED_FOR;
+use crate::view::lines;
+
+pub(in crate::server) static X_FORWARDED_HOST: HeaderName =
+    HeaderName::from_static("x-forwarded-host");
+static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+
+/// Turns away, before any rule is charged, what could not be passed on without ambiguity.
+pub(super) fn vet(head: &Parts) -> Result<(), Fault> {
+    if head.method == Method::CONNECT {
+        return Err(Fault::Unsupported);
+    }
+    let mut hosts = lines(&head.headers, &HOST);
+    // An application would split these in a way of its own, and could see another host than the rules.
+    let is_plain = |host: &[u8]| !host.iter().any(|byte| b", \t/\\@".contains(byte));
+    match (hosts.next(), hosts.next()) {
+        (Some(host), None) if is_plain(host) => Ok(()),
+        (None, _) if head.uri.authority().is_some() || head.version == Version::HTTP_10 => Ok(()),
+        _ => Err(Fault::BadHost),
+    }
+}
+
+fn tokens<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    let tokens = lines(headers, name).flat_map(|line| line.split(|&byte| byte == b','));
+    tokens.map(<[u8]>::trim_ascii)
+}
+
+fn has_token(headers: &HeaderMap, name: &HeaderName, wanted: &[u8]) -> bool {
+    tokens(headers, name).any(|token| token.eq_ignore_ascii_case(wanted))
+}
+
+/// No other upgrade is passed on: after one to h2c, requests would pass the limits unseen.
+pub(super) fn names_websocket(headers: &HeaderMap) -> bool {
+    has_token(headers, &UPGRADE, b"websocket") && has_token(headers, &CONNECTION, b"upgrade")
+}
+
+pub(super) fn name_websocket(headers: &mut HeaderMap) {
+    headers.insert(CONNECTION, const { HeaderValue::from_static("upgrade") });
+    headers.insert(UPGRADE, const { HeaderValue::from_static("websocket") });
+}
+
+/// The message has a transfer coding other than `chunked`, which taking off its header would hide.
+pub(super) struct UnknownCoding;
+
+/// Removes the hop-by-hop headers (RFC 9110, 7.6.1), and those that `also` picks.
+pub(super) fn strip(
+    headers: &mut HeaderMap,
+    also: impl Fn(&HeaderName) -> bool,
+) -> Result<(), UnknownCoding> {
+    let is_hop = |name: &HeaderName| {
+        matches!(
+            *name,
+            CONNECTION
+                | TE
+                | TRANSFER_ENCODING
+                | UPGRADE
+                | PROXY_AUTHENTICATE
+                | PROXY_AUTHORIZATION
+        ) || matches!(name.as_str(), "keep-alive" | "proxy-connection")
+    };
+    let mut doomed: Vec<HeaderName> = headers
+        .keys()
+        .filter(|name| is_hop(name) || also(name))
+        .cloned()
+        .collect();
+    if doomed.contains(&CONNECTION) {
+        let named =
+            tokens(headers, &CONNECTION).filter(|token| !token.eq_ignore_ascii_case(b"keep-alive"));
+        doomed.extend(
+            named
+                .filter_map(|token| HeaderName::from_bytes(token).ok())
+                .filter(|name| name != HOST),
+        );
+    }
+    if doomed.contains(&TRANSFER_ENCODING) {
+        if !tokens(headers, &TRANSFER_ENCODING)
+            .all(|coding| coding.eq_ignore_ascii_case(b"chunked"))
+        {
+            return Err(UnknownCoding);
+        }
+        doomed.push(CONTENT_LENGTH);
+    }
+    for name in doomed {
+        headers.remove(name);
+    }
+    Ok(())
+}
+
+/// The other end of the client's connection.
+pub(super) struct Peer<'a> {
+    pub address: IpAddr,
+    pub text: &'a HeaderValue,
+    pub trust: &'a Trust,
+}
+
+/// Makes a client's request into the HTTP/1.1 request that the upstream gets.
+pub(super) fn rewrite(head: &mut Parts, peer: &Peer, upstream: &HeaderValue) -> Result<(), Fault> {
+    let headers = &mut head.headers;
+    let trusted = peer.trust.trusts(peer.address);
+    let takes_trailers = has_token(headers, &TE, b"trailers");
+    // hyper answers `Expect` itself, when the body is first wanted.
+    let unwanted = |name: &HeaderName| name == EXPECT || (!trusted && vouches(name, peer.trust));
+    strip(headers, unwanted).map_err(|UnknownCoding| Fault::Unsupported)?;
+    if takes_trailers {
+        headers.insert(TE, const { HeaderValue::from_static("trailers") });
+        headers.insert(CONNECTION, const { HeaderValue::from_static("te") });
+    }
+    if head.version == Version::HTTP_2 {
+        join(headers, COOKIE, b"; ", None);
+    }
+    if let Some(authority) = head.uri.authority() {
+        let host = authority.as_str().rsplit('@').next().unwrap_or_default();
+        headers.insert(HOST, host.parse().map_err(|_| Fault::BadHost)?);
+        let target = head
+            .uri
+            .path_and_query()
+            .map_or("/", |target| target.as_str());
+        head.uri = match target.starts_with(['/', '*']) {
+            true => target.parse::<Uri>(),
+            false => format!("/{target}").parse(),
+        }
+        .map_err(|_| Fault::BadHost)?;
+    }
+    let host = headers
+        .entry(HOST)
+        .or_insert_with(|| upstream.clone())
+        .clone();
+    headers.entry(&X_FORWARDED_HOST).or_insert(host);
+    headers
+        .entry(&X_FORWARDED_PROTO)
+        .or_insert(const { HeaderValue::from_static("http") });
+    if trusted {
+        join(headers, X_FORWARDED_FOR, b", ", Some(peer.text));
+        if headers.contains_key(FORWARDED) {
+            let element = match peer.address {
+                IpAddr::V4(address) => format!("for={address}"),
+                IpAddr::V6(address) => format!("for=\"[{address}]\""),
+            };
+            join(headers, FORWARDED, b", ", element.parse().ok().as_ref());
+        }
+    } else {
+        headers.insert(X_FORWARDED_FOR, peer.text.clone());
+    }
+    head.version = Version::HTTP_11;
+    Ok(())
+}
+
+/// Whether an application may take this header as a proxy's word on the client. CGI and its heirs
+/// read `_` as `-`.
+fn vouches(name: &HeaderName, trust: &Trust) -> bool {
+    name == FORWARDED
+        || trust.header() == Some(name)
+        || name.as_str().starts_with('x') && {
+            let name = name.as_str().replace('_', "-");
+            name.starts_with("x-forwarded-") || name == "x-real-ip"
+        }
+}
+
+/// Makes one line of all of a header's lines, and then `last`.
+fn join(headers: &mut HeaderMap, name: HeaderName, separator: &[u8], last: Option<&HeaderValue>) {
+    let parts: Vec<&[u8]> = lines(headers, &name)
+        .chain(last.map(HeaderValue::as_bytes))
+        .collect();
+    if !parts.is_empty() {
+        let joined = HeaderValue::from_maybe_shared(Bytes::from(parts.join(separator)));
+        headers.insert(name, joined.expect("valid lines join into a valid line"));
+    }
+}

@@ -1,0 +1,174 @@
+//! One connection to the upstream.
+//!
+//! hyper expects a task of its own to drive it. Here the task that wants the response does, which
+//! saves several trips through the scheduler on every request.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use atomic_waker::AtomicWaker;
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use limiter_policy::http::Proxy;
+use tokio::net::TcpStream;
+
+use super::bodies::Upload;
+use super::{BUFFER, Fault};
+use crate::server::stillness::Stillness;
+
+type Driver = Pin<Box<dyn Future<Output = hyper::Result<()>>>>;
+
+pub(super) struct Link {
+    sender: SendRequest<Upload>,
+    /// `None` once the connection has ended.
+    driver: Option<Driver>,
+    relay: Arc<Relay>,
+    waker: Waker,
+    stillness: Stillness<u64>,
+    client_timeout: Duration,
+    upstream_timeout: Duration,
+    pub progress: Rc<Progress>,
+    /// It has lain in the pool through one sweep.
+    pub stale: bool,
+}
+
+/// What the request's body, which hyper holds, tells the link.
+#[derive(Default)]
+pub(super) struct Progress {
+    steps: Cell<u64>,
+    pub awaits_client: Cell<bool>,
+    pub fault: Cell<Option<Fault>>,
+}
+
+impl Progress {
+    pub fn step(&self) {
+        self.steps.set(self.steps.get() + 1);
+    }
+}
+
+/// The driver's waker. It wakes the task that holds the link, unless that is driving already.
+/// All of this happens on one thread.
+#[derive(Default)]
+struct Relay {
+    woken: AtomicBool,
+    waited_on: AtomicBool,
+    task: AtomicWaker,
+}
+
+impl Wake for Relay {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.woken.store(true, Relaxed);
+        if self.waited_on.load(Relaxed) {
+            self.task.wake();
+        }
+    }
+}
+
+impl Link {
+    pub async fn connect(settings: &Proxy) -> Result<Box<Self>, Fault> {
+        let connecting = TcpStream::connect(&settings.upstream.authority);
+        let stream = tokio::time::timeout(settings.upstream_timeout, connecting)
+            .await
+            .map_err(|_| Fault::UpstreamStalled)?
+            .map_err(Fault::Unreachable)?;
+        stream.set_nodelay(true).map_err(Fault::Unreachable)?;
+        let mut builder = http1::Builder::new();
+        let handshake = builder.max_buf_size(BUFFER).handshake(TokioIo::new(stream));
+        let (sender, connection) = handshake.await.map_err(Fault::BadResponse)?;
+        let relay = Arc::new(Relay::default());
+        relay.wake_by_ref();
+        Ok(Box::new(Self {
+            sender,
+            driver: Some(Box::pin(connection.with_upgrades())),
+            waker: relay.clone().into(),
+            relay,
+            stillness: Stillness::new(settings.client_timeout.min(settings.upstream_timeout)),
+            client_timeout: settings.client_timeout,
+            upstream_timeout: settings.upstream_timeout,
+            progress: Rc::default(),
+            stale: false,
+        }))
+    }
+
+    /// Lets the connection act on whatever has woken it. Says whether anything had.
+    fn turn(&mut self) -> bool {
+        self.relay.waited_on.store(false, Relaxed);
+        let woken = self.relay.woken.load(Relaxed);
+        if woken && let Some(driver) = &mut self.driver {
+            self.relay.woken.store(false, Relaxed);
+            // Its error, if any, also reaches the response or the body.
+            if driver
+                .as_mut()
+                .poll(&mut Context::from_waker(&self.waker))
+                .is_ready()
+            {
+                self.driver = None;
+            }
+            return true;
+        }
+        false
+    }
+
+    /// Whether it is open, and done with its last request.
+    pub fn is_ready(&mut self) -> bool {
+        while self.turn() {}
+        self.driver.is_some() && self.sender.is_ready()
+    }
+
+    /// Drives the connection until `wanted`, which only the connection can make ready, is so.
+    pub fn drive<T>(
+        &mut self,
+        cx: &mut Context,
+        mut wanted: impl FnMut(&mut Context) -> Poll<T>,
+    ) -> Poll<Result<T, Fault>> {
+        self.turn();
+        loop {
+            if let Poll::Ready(got) = wanted(&mut Context::from_waker(Waker::noop())) {
+                self.progress.step();
+                return Poll::Ready(Ok(got));
+            }
+            if !self.turn() {
+                break;
+            }
+        }
+        self.relay.task.register(cx.waker());
+        self.relay.waited_on.store(true, Relaxed);
+        let progress = &self.progress;
+        let own = &mut Context::from_waker(&self.waker);
+        let still = self.stillness.poll(own, || progress.steps.get());
+        match progress.awaits_client.get() {
+            true if still >= self.client_timeout => Poll::Ready(Err(Fault::ClientStalled)),
+            false if still >= self.upstream_timeout => Poll::Ready(Err(Fault::UpstreamStalled)),
+            _ => Poll::Pending,
+        }
+    }
+
+    pub async fn send(&mut self, request: Request<Upload>) -> Result<Response<Incoming>, Fault> {
+        self.progress.step();
+        self.progress.awaits_client.set(false);
+        let mut response = pin!(self.sender.send_request(request));
+        let response = poll_fn(|cx| self.drive(cx, |cx| response.as_mut().poll(cx))).await?;
+        response.map_err(|error| self.blame(error))
+    }
+
+    /// hyper reports a fault in the request's body as its own error.
+    pub fn blame(&self, error: hyper::Error) -> Fault {
+        self.progress
+            .fault
+            .take()
+            .unwrap_or(Fault::BadResponse(error))
+    }
+}

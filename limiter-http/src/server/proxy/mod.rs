@@ -1,0 +1,237 @@
+//! Passes admitted requests to the upstream.
+
+mod bodies;
+mod fault;
+mod headers;
+mod link;
+
+use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+pub(super) use bodies::Download;
+use bodies::{Sending, Upload};
+use fault::Fault;
+use headers::Peer;
+pub(super) use headers::X_FORWARDED_HOST;
+use http::header::TRANSFER_ENCODING;
+use http::request::Parts;
+use http::{HeaderValue, Request, Response, StatusCode, Version};
+use http_body::Body;
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use limiter_policy::http::Proxy;
+use link::Link;
+
+use super::Common;
+use super::connection::Visit;
+use crate::{Format, Origin, ResponseBody};
+
+/// The most that is buffered for each direction of each connection.
+pub(super) const BUFFER: usize = 256 * 1024;
+/// An unused link is closed within two of these. Applications close theirs after as little as two
+/// seconds, and a POST that crossed such a close could not be sent again.
+const SWEEP_EVERY: Duration = Duration::from_millis(750);
+const COMPLAIN_EVERY: Duration = Duration::from_secs(5);
+
+type Answer = Response<ResponseBody<Download>>;
+
+/// One thread's way to the upstream.
+pub(super) struct Gateway {
+    pub settings: Proxy,
+    common: Arc<Common>,
+    /// The `Host` for a request that names none.
+    authority: HeaderValue,
+    /// The last used is on top, so that spare ones age.
+    #[expect(
+        clippy::vec_box,
+        reason = "a link moves twice a request, and a pointer moves faster"
+    )]
+    pool: RefCell<Vec<Box<Link>>>,
+    complained_at: Cell<Option<Instant>>,
+}
+
+impl Gateway {
+    pub fn start(settings: Proxy, common: Arc<Common>) -> Rc<Self> {
+        let gateway = Rc::new(Self {
+            authority: settings
+                .upstream
+                .authority
+                .parse()
+                .expect("the policy checked it"),
+            settings,
+            common,
+            pool: RefCell::default(),
+            complained_at: Cell::new(None),
+        });
+        let swept = Rc::downgrade(&gateway);
+        tokio::task::spawn_local(async move {
+            while let Some(()) = swept.upgrade().map(|gateway| gateway.sweep()) {
+                tokio::time::sleep(SWEEP_EVERY).await;
+            }
+        });
+        gateway
+    }
+
+    fn sweep(&self) {
+        let keep = |link: &mut Box<Link>| !std::mem::replace(&mut link.stale, true);
+        self.pool.borrow_mut().retain_mut(keep);
+    }
+
+    fn take_link(&self) -> Option<Box<Link>> {
+        let mut pool = self.pool.borrow_mut();
+        std::iter::from_fn(|| pool.pop()).find_map(|mut link| link.is_ready().then_some(link))
+    }
+
+    fn give_back(&self, mut link: Box<Link>) {
+        if link.is_ready() {
+            link.stale = false;
+            self.pool.borrow_mut().push(link);
+        }
+    }
+
+    pub async fn answer(self: &Rc<Self>, visit: &Rc<Visit>, request: Request<Incoming>) -> Answer {
+        let (head, body) = request.into_parts();
+        if let Err(fault) = headers::vet(&head) {
+            return self.fail(&fault, Format::accepted(&head.headers));
+        }
+        let forward = |request: Request<Incoming>| async {
+            let format = Format::accepted(request.headers());
+            let answer = self.forward(visit, request).await;
+            Ok::<_, Infallible>(answer.unwrap_or_else(|fault| self.fail(&fault, format)))
+        };
+        let (request, origin) = (Request::from_parts(head, body), Origin::new(visit.peer));
+        let Ok(answer) = self.common.limiter.handle(request, origin, forward).await;
+        answer.map(ResponseBody::flatten)
+    }
+
+    async fn forward(
+        self: &Rc<Self>,
+        visit: &Rc<Visit>,
+        request: Request<Incoming>,
+    ) -> Result<Answer, Fault> {
+        let (mut head, body) = request.into_parts();
+        if body.size_hint().lower() > self.settings.max_body {
+            return Err(Fault::TooLarge);
+        }
+        let upgrade = head.extensions.remove::<OnUpgrade>();
+        let upgrade = upgrade.filter(|_| headers::names_websocket(&head.headers));
+        self.rewrite(visit, &mut head)?;
+        if upgrade.is_some() {
+            headers::name_websocket(&mut head.headers);
+        }
+        let (link, mut response) = self.exchange(visit, head, body).await?;
+        let switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+        let to_websocket = switched && headers::names_websocket(response.headers());
+        headers::strip(response.headers_mut(), |_| false).map_err(|_| Fault::StrangeResponse)?;
+        *response.version_mut() = Version::HTTP_11;
+        if switched {
+            let client = upgrade
+                .filter(|_| to_websocket)
+                .ok_or(Fault::StrangeResponse)?;
+            let upstream = hyper::upgrade::on(&mut response);
+            tokio::task::spawn_local(tunnel(visit.clone(), client, upstream, link));
+            headers::name_websocket(response.headers_mut());
+            return Ok(response.map(|_| ResponseBody::default()));
+        }
+        let streaming = visit.activity.stream();
+        Ok(response
+            .map(|body| ResponseBody::streamed(Download::new(body, link, self.clone(), streaming))))
+    }
+
+    fn rewrite(&self, visit: &Visit, head: &mut Parts) -> Result<(), Fault> {
+        let text = || {
+            visit
+                .peer
+                .to_string()
+                .parse()
+                .expect("an address is plain text")
+        };
+        let engine = self.common.limiter.0.engine.load();
+        let peer = Peer {
+            address: visit.peer,
+            text: visit.peer_text.get_or_init(text),
+            trust: engine.trust(),
+        };
+        headers::rewrite(head, &peer, &self.authority)
+    }
+
+    async fn exchange(
+        &self,
+        visit: &Visit,
+        mut head: Parts,
+        body: Incoming,
+    ) -> Result<(Box<Link>, Response<Incoming>), Fault> {
+        let mut pooled = self.take_link();
+        // The upstream may be closing a pooled link just now. Then a request that is safe to
+        // repeat goes again on a new one.
+        if body.is_end_stream()
+            && head.method.is_idempotent()
+            && let Some(mut link) = pooled.take()
+        {
+            match link
+                .send(Request::from_parts(head.clone(), Upload(None)))
+                .await
+            {
+                Err(Fault::BadResponse(error)) if !error.is_parse() => {}
+                response => return Ok((link, response?)),
+            }
+        }
+        let mut link = match pooled {
+            Some(link) => link,
+            None => Box::pin(Link::connect(&self.settings)).await?,
+        };
+        // Left to itself, hyper would drop such a body from a GET.
+        if !body.is_end_stream() && body.size_hint().exact().is_none() {
+            head.headers.insert(
+                TRANSFER_ENCODING,
+                const { HeaderValue::from_static("chunked") },
+            );
+        }
+        let sending = Sending {
+            body,
+            room: self.settings.max_body,
+            progress: link.progress.clone(),
+            activity: visit.activity.clone(),
+        };
+        let response = link
+            .send(Request::from_parts(head, Upload(Some(sending))))
+            .await?;
+        Ok((link, response))
+    }
+
+    fn fail(&self, fault: &Fault, format: Format) -> Answer {
+        let response = fault.response(format).map(ResponseBody::whole);
+        let count = match response.status() {
+            StatusCode::BAD_GATEWAY => &self.common.upstream_failures,
+            StatusCode::GATEWAY_TIMEOUT => &self.common.upstream_timeouts,
+            _ => return response,
+        };
+        count.fetch_add(1, Relaxed);
+        if self
+            .complained_at
+            .get()
+            .is_none_or(|at| at.elapsed() > COMPLAIN_EVERY)
+        {
+            self.complained_at.set(Some(Instant::now()));
+            tracing::warn!("the upstream {} failed: {fault}", self.settings.upstream);
+        }
+        response
+    }
+}
+
+/// Joins the two ends of a WebSocket. Holding the visit makes a drain wait for it.
+async fn tunnel(_visit: Rc<Visit>, client: OnUpgrade, upstream: OnUpgrade, mut link: Box<Link>) {
+    let mut upstream = std::pin::pin!(upstream);
+    let upstream = std::future::poll_fn(|cx| link.drive(cx, |cx| upstream.as_mut().poll(cx)));
+    if let (Ok(Ok(upstream)), Ok(client)) = (upstream.await, client.await) {
+        drop(link);
+        let (mut client, mut upstream) = (TokioIo::new(client), TokioIo::new(upstream));
+        // Either end may go at any time, and there is nobody left to tell.
+        let _ = tokio::io::copy_bidirectional(&mut client, &mut upstream).await;
+    }
+}

@@ -1,0 +1,200 @@
+//! The HTTP sections of a policy that has passed validation.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use limiter_common::rate::{Cost, Rate};
+
+use crate::{Addresses, Limit, Mode, Per, Prefix};
+
+pub const MAX_HTTP_RULES: usize = 10_000;
+const USUAL_CALLERS: u32 = 250_000;
+/// A sliding log keeps a time for each request, so its usual table is sized by those.
+const USUAL_LOG_ENTRIES: u64 = 10_000_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HttpRule {
+    pub name: String,
+    /// The rule's own mode, or else the policy's.
+    pub mode: Mode,
+    pub matching: Matching,
+    /// What tells callers apart. A request without it is counted by `per`.
+    pub key: Option<KeySource>,
+    pub per: Per,
+    /// How many callers the rule's table has room for; `None` takes the default.
+    pub callers: Option<u32>,
+    pub algorithm: Algorithm,
+    /// Path patterns in normal form, the most specific first. Any other path costs one.
+    pub costs: Vec<(String, Cost)>,
+    /// If not empty, a response with any other status is refunded.
+    pub count_status: Vec<u16>,
+    pub wording: Wording,
+}
+
+impl HttpRule {
+    /// How many callers the rule's table has room for.
+    pub fn room_for_callers(&self) -> u32 {
+        if self.key.is_none() && self.per == Per::Total {
+            return 1;
+        }
+        self.callers.unwrap_or(match self.algorithm {
+            Algorithm::SlidingLog(rate) => {
+                (USUAL_LOG_ENTRIES / rate.amount()).min(USUAL_CALLERS.into()) as u32
+            }
+            _ => USUAL_CALLERS,
+        })
+    }
+
+    /// How many leading bits of an address make its key; `None` if all share one bucket.
+    pub fn prefix(&self) -> Option<Prefix> {
+        match self.per {
+            Per::Address(prefix) | Per::Subnet(prefix) => Some(prefix),
+            Per::Total => None,
+        }
+    }
+}
+
+/// Which requests a rule counts. An empty list narrows nothing. Patterns are in normal form.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Matching {
+    pub hosts: Vec<String>,
+    /// In upper case.
+    pub methods: Vec<String>,
+    pub paths: Vec<String>,
+    pub except_paths: Vec<String>,
+    pub user_agents: Vec<String>,
+    pub from: Option<Addresses>,
+    pub except: Addresses,
+    /// A request must carry one of these keys.
+    pub keys: Vec<KeyLists>,
+    pub except_keys: Vec<KeyLists>,
+}
+
+/// Key lists by name (without the `@`), and where a request carries such a key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeyLists {
+    pub source: KeySource,
+    pub lists: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum KeySource {
+    /// The name is in lower case.
+    Header(String),
+    Cookie(String),
+    Query(String),
+    /// Given by the application that holds the tower layer.
+    App,
+}
+
+impl fmt::Display for KeySource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Header(name) => write!(f, "header:{name}"),
+            Self::Cookie(name) => write!(f, "cookie:{name}"),
+            Self::Query(name) => write!(f, "query:{name}"),
+            Self::App => f.write_str("app"),
+        }
+    }
+}
+
+/// How a rule counts. A window is the rate's period, and admits the rate's amount.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    Bucket(Limit),
+    FixedWindow(Rate),
+    SlidingWindow(Rate),
+    SlidingLog(Rate),
+}
+
+impl Algorithm {
+    pub fn rate(&self) -> Rate {
+        match *self {
+            Self::Bucket(limit) => limit.rate,
+            Self::FixedWindow(rate) | Self::SlidingWindow(rate) | Self::SlidingLog(rate) => rate,
+        }
+    }
+
+    /// The most that a rested caller may spend at once.
+    pub fn at_once(&self) -> u64 {
+        match self {
+            Self::Bucket(limit) => limit.burst.get(),
+            window => window.rate().amount(),
+        }
+    }
+}
+
+/// How a rule tells callers of its limit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wording {
+    pub status: u16,
+    /// Replaces the sentence that names the limit.
+    pub message: Option<String>,
+    /// A file that replaces the page for browsers. A relative path starts at the policy's folder.
+    pub page: Option<PathBuf>,
+    pub quota_headers: QuotaHeaders,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum QuotaHeaders {
+    #[default]
+    Ietf,
+    XRateLimit,
+    Off,
+}
+
+/// Where a trusted proxy names the client.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ClientAddress {
+    #[default]
+    XForwardedFor,
+    Forwarded,
+    ProxyProtocol,
+    /// Another header of addresses, named in lower case.
+    Header(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Proxy {
+    pub listen: SocketAddr,
+    pub upstream: Upstream,
+    /// How long a client may take over a request's head, or stall in a body.
+    pub client_timeout: Duration,
+    /// How long the upstream may stay silent.
+    pub upstream_timeout: Duration,
+    /// How long a client's connection is kept between requests.
+    pub idle_timeout: Duration,
+    /// How long requests in flight may take to finish when the proxy stops.
+    pub drain_timeout: Duration,
+    /// The largest request body, in bytes.
+    pub max_body: u64,
+}
+
+impl Proxy {
+    pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
+    pub const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(60);
+    /// Longer than the 60 s of common load balancers, so that they close first.
+    pub const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
+    pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+    pub const MAX_BODY: u64 = 1_000_000_000;
+}
+
+/// A plain-HTTP server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Upstream {
+    /// `host:port`, with an IPv6 address in brackets.
+    pub authority: String,
+}
+
+impl fmt::Display for Upstream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "http://{}", self.authority)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Decide {
+    pub listen: SocketAddr,
+}

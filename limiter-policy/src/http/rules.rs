@@ -1,0 +1,311 @@
+//! Reads `[[http]]` rules.
+
+use std::cmp::Reverse;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use limiter_common::rate::{Cost, Rate, Unit};
+
+use super::{
+    Algorithm, HttpRule, KeyLists, KeySource, MAX_HTTP_RULES, Matching, QuotaHeaders, Wording,
+    normal,
+};
+use crate::parse::rule::{self, RULE_KEYS, Scope};
+use crate::parse::{Field, Parsed, Section};
+use crate::text::{self, TextError, format_count, quoted};
+use crate::{Per, Prefix};
+
+const NARROWING_KEYS: [&str; 6] = [
+    "hosts",
+    "methods",
+    "paths",
+    "user_agents",
+    "keys",
+    "count_status",
+];
+const OTHER_KEYS: [&str; 8] = [
+    "except_paths",
+    "except_keys",
+    "algorithm",
+    "costs",
+    "message",
+    "page",
+    "status",
+    "quota_headers",
+];
+
+const LONGEST_PATTERN: usize = 1024;
+const LONGEST_MESSAGE: usize = 500;
+const LONGEST_WINDOW: Duration = Duration::from_secs(366 * 86_400);
+const MOST_IN_A_WINDOW: u64 = 1_000_000_000;
+const MOST_IN_A_LOG: u64 = 10_000;
+const MOST_LOG_ENTRIES: u64 = 1_000_000_000;
+
+pub(crate) fn rules(root: &Section, scope: &mut Scope) -> Parsed<Vec<HttpRule>> {
+    let tables = root.get("http").map(Field::elements).unwrap_or_default();
+    if let Some(extra) = tables.get(MAX_HTTP_RULES) {
+        return Err(extra.problem(
+            format!("there are more than {MAX_HTTP_RULES} HTTP rules"),
+            "merge rules, or put customers in key lists",
+        ));
+    }
+    let known = [&RULE_KEYS[..], &NARROWING_KEYS, &OTHER_KEYS].concat();
+    let read = |table: &Field| http_rule(root, &table.section(&known)?, scope);
+    tables.iter().map(read).collect()
+}
+
+fn http_rule(root: &Section, rule: &Section, scope: &mut Scope) -> Parsed<HttpRule> {
+    for key in NARROWING_KEYS {
+        rule.get(key).map(Field::not_empty).transpose()?;
+    }
+    if let Some(field) = rule.get("count_status")
+        && root.get("decide").is_some()
+        && root.get("proxy").is_none()
+    {
+        return Err(field.key_problem(
+            "`count_status` needs the response, which [decide] never sees",
+            "put [proxy] in front of the application, or remove `count_status`",
+        ));
+    }
+    let name = scope.name(rule)?;
+    let algorithm = algorithm(rule)?;
+    let key = key(rule)?;
+    Ok(HttpRule {
+        name,
+        mode: scope.mode(rule)?,
+        matching: matching(rule, scope)?,
+        per: match key {
+            Some(_) => Per::Address(rule::prefix(rule, Prefix::ADDRESS)?),
+            None => rule::per(rule)?,
+        },
+        key,
+        callers: callers(rule, &algorithm)?,
+        costs: costs(rule, &algorithm)?,
+        algorithm,
+        count_status: rule.each("count_status", |field| field.integer(100..=599))?,
+        wording: wording(rule)?,
+    })
+}
+
+fn matching(rule: &Section, scope: &Scope) -> Parsed<Matching> {
+    let key_lists = |entry: &Field| {
+        Ok(KeyLists {
+            source: parse_key_source(entry.key)
+                .map_err(|fault| entry.key_problem(fault.cause, fault.help))?,
+            lists: entry.not_empty()?.each(|name| scope.list(name, true))?,
+        })
+    };
+    let keys = |key| -> Parsed<Vec<KeyLists>> {
+        let entries = rule.optional(key, Field::entries)?.unwrap_or_default();
+        entries.iter().map(key_lists).collect()
+    };
+    Ok(Matching {
+        hosts: rule.each("hosts", |field| field.parse(parse_host))?,
+        methods: rule.each("methods", |field| field.parse(parse_method))?,
+        paths: rule.each("paths", |field| field.parse(parse_path))?,
+        except_paths: rule.each("except_paths", |field| field.parse(parse_path))?,
+        user_agents: rule.each("user_agents", |field| field.parse(parse_user_agent))?,
+        from: scope.from(rule)?,
+        except: scope.addresses(rule, "except")?,
+        keys: keys("keys")?,
+        except_keys: keys("except_keys")?,
+    })
+}
+
+/// The rule's `per`, unless that goes by address.
+fn key(rule: &Section) -> Parsed<Option<KeySource>> {
+    let read = |word: &str| match word.trim().to_lowercase().as_str() {
+        "address" | "subnet" | "total" => Ok(None),
+        _ => parse_key_source(word).map(Some).map_err(|fault| {
+            let help = format!("{}; or \"address\", \"subnet\" or \"total\"", fault.help);
+            TextError::new(fault.cause, help)
+        }),
+    };
+    Ok(rule.optional("per", |field| field.parse(read))?.flatten())
+}
+
+fn algorithm(rule: &Section) -> Parsed<Algorithm> {
+    type Window = (fn(Rate) -> Algorithm, u64);
+    let choices: [(&str, Option<Window>); 4] = [
+        ("bucket", None),
+        (
+            "fixed-window",
+            Some((Algorithm::FixedWindow, MOST_IN_A_WINDOW)),
+        ),
+        (
+            "sliding-window",
+            Some((Algorithm::SlidingWindow, MOST_IN_A_WINDOW)),
+        ),
+        ("sliding-log", Some((Algorithm::SlidingLog, MOST_IN_A_LOG))),
+    ];
+    let field = rule::rate_field(rule)?;
+    let rate = field.parse(text::parse_rate)?;
+    if rate.unit() == Unit::Bytes {
+        return Err(field.problem(
+            "an HTTP rule counts requests, not bytes",
+            "write it as \"10/s\", or limit bytes with a [[packet]] rule",
+        ));
+    }
+    let chosen = rule.optional("algorithm", |field| field.choice(&choices))?;
+    let Some((window, most)) = chosen.flatten() else {
+        return rule::limit(rule).map(Algorithm::Bucket);
+    };
+    if let Some(burst) = rule.get("burst") {
+        return Err(burst.key_problem(
+            "a window takes no `burst`: all of its allowance may arrive at once",
+            "remove `burst`, or use algorithm = \"bucket\"",
+        ));
+    }
+    if rate.amount() > most || rate.period() > LONGEST_WINDOW {
+        return Err(field.problem(
+            format!(
+                "this algorithm counts at most {} requests in a window of at most 366 days",
+                format_count(most)
+            ),
+            "shorten the window, or use another algorithm",
+        ));
+    }
+    Ok(window(rate))
+}
+
+fn callers(rule: &Section, algorithm: &Algorithm) -> Parsed<Option<u32>> {
+    match algorithm {
+        Algorithm::SlidingLog(rate) => {
+            let most = (MOST_LOG_ENTRIES / rate.amount()).min(crate::MAX_CALLERS.into()) as u32;
+            rule.optional("callers", |field| field.integer(1..=most))
+        }
+        _ => rule::callers(rule),
+    }
+}
+
+fn costs(rule: &Section, algorithm: &Algorithm) -> Parsed<Vec<(String, Cost)>> {
+    let mut costs: Vec<(String, Cost)> = Vec::new();
+    for entry in rule.optional("costs", Field::entries)?.unwrap_or_default() {
+        let pattern =
+            parse_path(entry.key).map_err(|fault| entry.key_problem(fault.cause, fault.help))?;
+        let (cost, most) = (entry.integer(0..=u64::from(u32::MAX))?, algorithm.at_once());
+        if cost > most {
+            return Err(entry.problem(
+                format!("a cost of {cost} could never be admitted: the rule allows {most} at once"),
+                "lower the cost, or raise the limit",
+            ));
+        }
+        if costs.iter().any(|known| known.0 == pattern) {
+            let cause = format!("the path {} has two costs", quoted(&pattern));
+            return Err(entry.key_problem(cause, "remove one of the two"));
+        }
+        costs.push((pattern, Cost(cost)));
+    }
+    costs.sort_by_key(|(pattern, _)| {
+        let stars = pattern.matches('*').count();
+        (stars > 0, Reverse(pattern.len() - stars))
+    });
+    Ok(costs)
+}
+
+fn wording(rule: &Section) -> Parsed<Wording> {
+    let styles = [
+        ("ietf", QuotaHeaders::Ietf),
+        ("x-ratelimit", QuotaHeaders::XRateLimit),
+        ("off", QuotaHeaders::Off),
+    ];
+    let status = rule.optional("status", |field| field.integer(400..=599))?;
+    let style = rule.optional("quota_headers", |field| field.choice(&styles))?;
+    Ok(Wording {
+        status: status.unwrap_or(429),
+        message: rule.optional("message", |field| field.parse(parse_message))?,
+        page: rule.optional("page", |field| Ok(PathBuf::from(&*field.text()?)))?,
+        quota_headers: style.unwrap_or_default(),
+    })
+}
+
+/// A message also travels in a header, so its lines are joined.
+fn parse_message(text: &str) -> Result<String, TextError> {
+    let message = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    if !(1..=LONGEST_MESSAGE).contains(&message.len()) || message.contains(char::is_control) {
+        return Err(TextError::new(
+            format!("a message is 1 to {LONGEST_MESSAGE} bytes of plain text"),
+            "write a sentence or two, and put anything longer in a `page`",
+        ));
+    }
+    Ok(message)
+}
+
+/// Whether `text` may be a method, or the name of a header or cookie (RFC 9110, 5.6.2).
+pub(super) fn is_token(text: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "!#$%&'+-.^_`|~".contains(c);
+    (1..=LONGEST_PATTERN).contains(&text.len()) && text.chars().all(allowed)
+}
+
+fn parse_key_source(text: &str) -> Result<KeySource, TextError> {
+    let (kind, name) = text.split_once(':').unwrap_or((text, ""));
+    match (kind.trim().to_lowercase().as_str(), name.trim()) {
+        ("header", name) if is_token(name) => Ok(KeySource::Header(name.to_lowercase())),
+        ("cookie", name) if is_token(name) => Ok(KeySource::Cookie(name.to_owned())),
+        ("query", name) if !name.is_empty() => Ok(KeySource::Query(name.to_owned())),
+        ("app", "") => Ok(KeySource::App),
+        _ => Err(TextError::new(
+            format!("{} does not say where a key is found", quoted(text)),
+            "write \"header:NAME\", \"cookie:NAME\", \"query:NAME\" or, in the tower layer, \"app\"",
+        )),
+    }
+}
+
+fn parse_method(text: &str) -> Result<String, TextError> {
+    if !is_token(text.trim()) {
+        return Err(TextError::new(
+            format!("{} is not a method", quoted(text)),
+            "list each by itself, as in [\"POST\", \"PUT\"]; leave the key out to match all",
+        ));
+    }
+    Ok(text.trim().to_uppercase())
+}
+
+/// Reads a path pattern into the normal form in which requests are matched.
+pub fn parse_path(text: &str) -> Result<String, TextError> {
+    let text = pattern(text)?;
+    let help = if !text.starts_with(['/', '*']) {
+        "start it with `/` or `*`, as in \"/login\", \"/api/*\" or \"*.css\""
+    } else if text.contains(['?', '#', ';']) {
+        "end it before the `?`, `#` or `;`: only the path is matched"
+    } else if text.contains(['{', '^', '|']) || text.contains("/:") || text.ends_with("/.*") {
+        "write `*` for any run of characters; match a literal `{`, `:` or `.` as %7B, %3A or %2E"
+    } else {
+        let path = normal::path(text.as_bytes());
+        let added_slash = usize::from(text.starts_with('*') && path.starts_with(b"/*"));
+        return Ok(String::from_utf8_lossy(&path[added_slash..]).into_owned());
+    };
+    let cause = format!("{} is not a path pattern", quoted(text));
+    Err(TextError::new(cause, help))
+}
+
+fn parse_host(text: &str) -> Result<String, TextError> {
+    let host = normal::host(pattern(text)?.as_bytes());
+    let allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.*:".contains(byte);
+    if text.contains('/') || host.is_empty() || host[0] == b'.' || !host.iter().all(allowed) {
+        return Err(TextError::new(
+            format!("{} is not a host", quoted(text)),
+            "write it as \"shop.example\" or \"*.shop.example\", and a non-ASCII name in its xn-- form",
+        ));
+    }
+    Ok(String::from_utf8_lossy(&host).into_owned())
+}
+
+/// A word without `*` matches anywhere, and the empty one matches a request that names no agent.
+fn parse_user_agent(text: &str) -> Result<String, TextError> {
+    let agent = pattern(text)?.to_ascii_lowercase();
+    if agent.is_empty() || agent.contains('*') {
+        return Ok(agent);
+    }
+    Ok(format!("*{agent}*"))
+}
+
+fn pattern(text: &str) -> Result<&str, TextError> {
+    if text.len() > LONGEST_PATTERN {
+        return Err(TextError::new(
+            format!("{} is longer than {LONGEST_PATTERN} bytes", quoted(text)),
+            "shorten it with a `*`",
+        ));
+    }
+    Ok(text.trim())
+}

@@ -1,0 +1,155 @@
+//! HTTP rules in words, and what is valid in them but probably not meant.
+
+use limiter_common::rate::{Rate, Unit};
+
+use super::{Algorithm, ClientAddress, HttpRule, KeyLists, KeySource};
+use crate::describe::{amount_in_words, per_in_words, sources_in_words};
+use crate::text::{counted, printable, series};
+use crate::{Mode, Per, Policy, Warning, rate_in_words};
+
+impl HttpRule {
+    /// Who may send how many of which requests, and what happens to the rest.
+    pub fn in_words(&self) -> String {
+        let who = match &self.key {
+            Some(key) => format!("Each key in {key} (or address, without one)"),
+            None => per_in_words(self.per),
+        };
+        let rate = rate_in_words(self.algorithm.rate());
+        let amount = match self.algorithm {
+            Algorithm::Bucket(limit) => {
+                format!(
+                    "{} at once, then {rate}",
+                    counted(limit.burst.get(), "request")
+                )
+            }
+            Algorithm::FixedWindow(_) => format!("{rate}, in windows aligned to UTC"),
+            Algorithm::SlidingWindow(_) => format!("about {rate}, in a sliding window"),
+            Algorithm::SlidingLog(_) => format!("exactly {rate}, in a sliding window"),
+        };
+        let excess = match self.mode {
+            Mode::Enforce => format!("gets a {}", self.wording.status),
+            Mode::Observe => "is only counted".to_owned(),
+        };
+        let costs = self.costs.iter();
+        let costs = costs.map(|(path, cost)| format!("; {} costs {}", printable(path), cost.0));
+        let (requests, costs) = (self.requests_in_words(), costs.collect::<String>());
+        format!("{who} may send {amount}, counting {requests}{costs}; the excess {excess}.")
+    }
+
+    fn requests_in_words(&self) -> String {
+        let clause = |lead: &str, items: &[String]| match items {
+            [] => String::new(),
+            _ => format!(
+                "{lead} {}",
+                series(items.iter().map(|item| printable(item)), "or")
+            ),
+        };
+        let keys = |entries: &[KeyLists]| -> Vec<String> {
+            let words = |entry: &KeyLists| {
+                let lists = series(entry.lists.iter().map(|name| format!("@{name}")), "or");
+                format!("{} in {lists}", entry.source)
+            };
+            entries.iter().map(words).collect()
+        };
+        let matching = &self.matching;
+        let statuses: Vec<String> = self.count_status.iter().map(u16::to_string).collect();
+        [
+            match &matching.methods[..] {
+                [] => "all requests".to_owned(),
+                methods => format!("{} requests", series(methods, "and")),
+            },
+            clause(" for", &matching.paths),
+            clause(" on", &matching.hosts),
+            clause(" by the user agent", &matching.user_agents),
+            clause(" with", &keys(&matching.keys)),
+            clause(" that are answered", &statuses),
+            clause(", but not for", &matching.except_paths),
+            clause(", but not with", &keys(&matching.except_keys)),
+            sources_in_words(matching.from.as_ref(), &matching.except),
+        ]
+        .concat()
+    }
+
+    /// What lands when `callers` rested callers arrive together.
+    pub fn worst_instant(&self, callers: u64) -> String {
+        let (count, who) = match (&self.key, self.per) {
+            (Some(_), _) => (callers, format!("from {}", counted(callers, "key"))),
+            (_, Per::Address(_)) => (callers, format!("from {}", counted(callers, "address"))),
+            (_, Per::Subnet(_)) => (callers, format!("from {}", counted(callers, "subnet"))),
+            (_, Per::Total) => (1, "however many callers there are".to_owned()),
+        };
+        let (windows, when) = match self.algorithm {
+            Algorithm::FixedWindow(_) => (2, " as one window turns into the next"),
+            _ => (1, ""),
+        };
+        let at_once = u128::from(self.algorithm.at_once()) * u128::from(count) * windows;
+        let rate = self.algorithm.rate();
+        let sustained = Rate::new(
+            rate.amount().saturating_mul(count),
+            Unit::Events,
+            rate.period(),
+        );
+        format!(
+            "{} at once{when}, {who}, then {}.",
+            amount_in_words(at_once, Unit::Events, "request"),
+            rate_in_words(sustained.unwrap_or(rate))
+        )
+    }
+}
+
+impl Policy {
+    pub(crate) fn http_warnings(&self) -> Vec<Warning> {
+        let served = self.proxy.is_some() || self.decide.is_some();
+        let behind_a_proxy = self.decide.is_some()
+            || self.client_address != ClientAddress::default()
+            || self
+                .proxy
+                .iter()
+                .any(|proxy| proxy.listen.ip().is_loopback());
+        let mut warnings = Vec::new();
+        if !self.http.is_empty() && !served {
+            warnings.push(Warning::new(
+                "no-way-in",
+                "`limiter run` will not enforce the HTTP rules: there is no [proxy] or [decide]",
+                "add one of them, unless an application loads this policy into the tower layer",
+            ));
+        }
+        if behind_a_proxy && self.trusted_proxies.is_empty() {
+            warnings.push(Warning::new(
+                "no-trusted-proxy",
+                "no proxy is trusted to name the client, so all who come through one share a bucket",
+                "add its address at the top, as in trusted_proxies = [\"127.0.0.1\"]",
+            ));
+        }
+        for rule in &self.http {
+            warnings.extend(self.key_warning(rule, served));
+            if self.decide.is_some() && !rule.count_status.is_empty() {
+                warnings.push(Warning::new(
+                    "count-status-unseen",
+                    format!(
+                        "[decide] sees no responses, so there the rule `{}` counts every request",
+                        rule.name
+                    ),
+                    "send this rule's paths through [proxy]",
+                ));
+            }
+        }
+        warnings
+    }
+
+    fn key_warning(&self, rule: &HttpRule, served: bool) -> Option<Warning> {
+        let by_address = |other: &HttpRule| other.key.is_none();
+        match rule.key.as_ref()? {
+            KeySource::App => served.then(|| Warning::new(
+                "app-key-unseen",
+                format!("only the tower layer has the application's key, so [proxy] and [decide] count the rule `{}` by address", rule.name),
+                "use per = \"header:NAME\" or \"cookie:NAME\"",
+            )),
+            key => (rule.matching.keys.is_empty() && !self.http.iter().any(by_address)).then(|| Warning::new(
+                "made-up-keys",
+                format!("a caller gets a fresh bucket from the rule `{}` for each {key} that it makes up", rule.name),
+                "list the real keys under `keys`, or add a rule by address beside it",
+            )),
+        }
+    }
+}
