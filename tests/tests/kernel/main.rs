@@ -7,4 +7,16 @@
 //! - `after_reboot` in its path moves it to the VM's second boot, where `/mnt/disk` is as the
 //!   first boot left it.
 
+mod attaching;
+mod captures;
+mod changes;
+mod guards;
+mod housekeeping;
+mod lists;
+mod parsing;
+mod rates;
+mod replies;
+mod rules;
+mod spoofed;
+mod support;
 mod the_lab;

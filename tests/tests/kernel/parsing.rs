@@ -1,0 +1,103 @@
+//! No dressing of a packet gets it past its bucket.
+
+use limiter_tests::address::Family::{self, V4, V6};
+use limiter_tests::{Lab, Packet, Tcp};
+
+use crate::support::{PORT, drain, quota, tally};
+
+#[test]
+fn tags_options_and_extension_headers_change_no_bucket() {
+    let Some(lab) = Lab::new() else { return };
+    lab.apply(&quota(
+        "site",
+        24,
+        &format!("traffic = ['udp', 'tcp-syn']\nports = [{PORT}]"),
+    ));
+    for source in Family::BOTH.map(|family| family.caller(1)) {
+        let mut frames = Vec::new();
+        for packet in [
+            Packet::udp(source, PORT),
+            Packet::tcp(source, PORT, Tcp::syn()),
+        ] {
+            for (tags, options) in (0..=2).flat_map(|tags| [0, 1, 3, 6].map(|it| (tags, it))) {
+                frames.push(packet.clone().tags(tags).options(options).frame());
+            }
+        }
+        assert_eq!(lab.deliver(&frames), 24, "each takes one of the 24 tokens");
+        assert_eq!(lab.deliver(&frames), 0);
+    }
+}
+
+#[test]
+fn what_cannot_be_parsed_counts_as_other() {
+    let Some(lab) = Lab::new() else { return };
+    lab.apply(&quota("other", 1, "traffic = ['other']\nper = 'total'"));
+    let udp = |family: Family| Packet::udp(family.caller(1), PORT);
+    let syn = |family: Family| Packet::tcp(family.caller(1), PORT, Tcp::syn());
+    let cut = |packet: Packet, length: usize| packet.frame()[..length].to_vec();
+    let mut short_header_length = udp(V4).frame();
+    short_header_length[14] = 0x41;
+
+    let program = lab.ingress();
+    assert!(program.passes(&udp(V4).tags(20).frame()), "the one token");
+    for (what, frame) in [
+        ("too many tags", udp(V4).tags(20).frame()),
+        ("too many extension headers", udp(V6).options(40).frame()),
+        ("a cut-off tag", cut(udp(V4).tags(1), 16)),
+        ("a cut-off IPv4 header", cut(udp(V4), 30)),
+        ("a cut-off IPv6 header", cut(udp(V6), 50)),
+        ("cut-off IPv4 options", cut(udp(V4).options(5), 40)),
+        ("a cut-off extension header", cut(udp(V6).options(2), 65)),
+        ("a cut-off UDP header", cut(udp(V4), 38)),
+        ("a cut-off TCP header", cut(syn(V6), 66)),
+        ("a cut-off ICMP header", cut(Packet::ping(V4.caller(1)), 35)),
+        ("an impossible header length", short_header_length),
+    ] {
+        assert!(!program.passes(&frame), "{what} was waved through");
+    }
+    assert!(program.passes(&udp(V4).frame()));
+}
+
+#[test]
+fn later_fragments_follow_their_first() {
+    let Some(lab) = Lab::new() else { return };
+    let udp = quota("udp", 6, &format!("traffic = ['udp']\nports = [{PORT}]"));
+    lab.apply(&(udp + &tally("other", "traffic = ['other']")));
+    for family in Family::BOTH {
+        let server = lab.host.udp(family.host_port(PORT));
+        let datagram = Packet::udp(family.caller(1), PORT).payload([0; 2500]);
+        let frames: Vec<_> = (1..=10)
+            .flat_map(|id| datagram.fragments(id, 1000))
+            .collect();
+        assert_eq!(lab.deliver(&frames), 6);
+        assert_eq!(drain(&server), 2, "two whole datagrams of three fragments");
+    }
+    assert_eq!(lab.status().rule("other").seen(), 0);
+}
+
+#[test]
+fn fragments_without_a_first_count_as_other() {
+    let Some(lab) = Lab::new() else { return };
+    lab.apply(&quota("other", 4, "traffic = ['other']"));
+    for family in Family::BOTH {
+        let datagram = Packet::udp(family.caller(1), PORT).payload([0; 2000]);
+        assert_eq!(lab.deliver(&datagram.fragments(1, 200)[1..]), 4);
+    }
+}
+
+#[test]
+fn a_multi_buffer_frame_is_counted_whole() {
+    let Some(lab) = Lab::over_veth() else { return };
+    for side in [&lab.host, &lab.client] {
+        side.sh("ip link set eth0 mtu 9000");
+    }
+    lab.apply("[[packet]]\nname = 'bytes'\nrate = '8bit/s'\nburst = '85kB'");
+    assert_eq!(
+        lab.status().interfaces[0].xdp_mode.as_deref(),
+        Some("native")
+    );
+    assert_eq!(
+        lab.deliver(&Packet::udp(V4.caller(1), PORT).sized(8000).times(30)),
+        10
+    );
+}
