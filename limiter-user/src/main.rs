@@ -3,6 +3,8 @@
 mod change;
 mod clock;
 mod commands;
+mod daemon;
+mod http_tier;
 mod kernel;
 mod net;
 mod paths;

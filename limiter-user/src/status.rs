@@ -8,6 +8,8 @@ use limiter_policy::{Mode, Tier};
 use serde::Serialize;
 
 use crate::change::drift;
+use crate::daemon::control::{self, Request};
+use crate::http_tier::message::{Answer, Counters, Question};
 use crate::kernel::{Attached, Kernel, Links, Pins};
 use crate::net::devices;
 use crate::paths::Paths;
@@ -72,7 +74,26 @@ impl Status {
             status.interfaces = Links(&pins).limited(&kernel, &devices()?);
             status.add_packet_tier(&kernel)?;
         }
+        let asked = control::ask(&paths.state_dir, &Request::Http(Question::Counters))?;
+        if let Some(Answer::Counters(counters)) = asked.flatten() {
+            status.add_http_tier(counters);
+        }
         Ok(status)
+    }
+
+    fn add_http_tier(&mut self, counters: Counters) {
+        self.rules
+            .extend(counters.rules.into_iter().map(|rule| RuleStatus {
+                name: rule.name,
+                tier: Tier::Http,
+                mode: rule.mode,
+                admitted: rule.counts.admitted,
+                refused: rule.counts.refused,
+                would_refuse: rule.counts.would_refuse,
+                crowded: rule.table.crowded_out,
+                callers: rule.callers.into(),
+                memory_bytes: rule.table.bytes,
+            }));
     }
 
     fn add_packet_tier(&mut self, kernel: &Kernel) -> Result<()> {

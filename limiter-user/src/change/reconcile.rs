@@ -18,6 +18,7 @@ use limiter_policy::text::{quoted, suggest};
 
 use super::{Change, Outcome, guards};
 use crate::clock::monotonic;
+use crate::daemon::control::{self, Request};
 use crate::kernel::{Kernel, Links, Programs, Stage};
 use crate::net::{Device, devices};
 use crate::state::{Applied, Entry, Setting, StagedFile, State, Treatment, Wanted};
@@ -132,6 +133,8 @@ impl Change<'_> {
         if let Some(kernel) = &kernel {
             outcome.interfaces = links.limited(kernel, &crate::net::devices()?);
         }
+        control::ask::<()>(&self.paths.state_dir, &Request::Follow)
+            .context("the change is saved, but `limiter run` could not follow it")?;
         outcome.undone_in_seconds = plan.next.undone_in_seconds();
         outcome.observes = plan.next.in_force().observe;
         Ok(outcome)

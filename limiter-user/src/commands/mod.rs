@@ -41,6 +41,11 @@ pub enum Command {
     Status(status::Args),
     /// Validate the policy, and say in words what each rule does
     Check(check::Args),
+    /// Apply the policy, then serve its HTTP tier until stopped
+    Run,
+    /// The unprivileged process that `run` starts
+    #[command(hide = true)]
+    ServeHttp,
 }
 
 impl Command {
@@ -56,6 +61,8 @@ impl Command {
             Self::Mode(args) => args.run(paths),
             Self::Status(args) => args.run(paths),
             Self::Check(args) => args.run(paths),
+            Self::Run => crate::daemon::run(paths),
+            Self::ServeHttp => crate::http_tier::child::run(),
         }
     }
 }

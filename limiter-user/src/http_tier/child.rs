@@ -1,0 +1,156 @@
+//! The HTTP process: it serves, and follows the orders that arrive on its standard input.
+
+use std::net::{IpAddr, TcpListener};
+use std::num::NonZeroUsize;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use limiter_http::server::{Endpoints, Server};
+use limiter_http::{Clock, Cost, Engine, Limiter, Overrides, Rule};
+use limiter_policy::{Lists, Mode, Policy};
+use rustix::net::Shutdown;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::channel::Channel;
+use super::confine::confine;
+use super::message::{
+    Answer, Counters, Explanation, Live, Order, Question, RuleCounters, RuleStanding,
+};
+
+pub fn run() -> Result<()> {
+    let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+    confine()?;
+    crate::daemon::start_logging();
+    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    socket
+        .peer_addr()
+        .context("only `limiter run` starts this process")?;
+    socket.set_nonblocking(true)?;
+    crate::daemon::runtime()?.block_on(async {
+        let mut channel = Channel(tokio::net::UnixStream::from_std(socket)?);
+        // A terminal and systemd signal both processes. A hangup is the daemon's to act on.
+        let _hangup = signal(SignalKind::hangup())?;
+        let stop = crate::daemon::stop_signal()?;
+        let limiter = Limiter::new(&Policy::default(), &Lists::default(), Clock::system())?;
+        let mut tier = Tier {
+            server: Server::start(limiter.clone(), threads)?,
+            limiter,
+        };
+        let outcome = tokio::select! {
+            outcome = tier.obey(&mut channel) => outcome,
+            () = stop => Ok(()),
+        };
+        // If the daemon is staying, this has it start a successor at once.
+        let _ = rustix::net::shutdown(&channel.0, Shutdown::Both);
+        tier.server.drain().await;
+        outcome
+    })
+}
+
+struct Tier {
+    limiter: Limiter,
+    server: Server,
+}
+
+impl Tier {
+    async fn obey(&mut self, channel: &mut Channel) -> Result<()> {
+        while let Some((order, sockets)) = channel.receive(u32::MAX).await? {
+            let answer = self.carry_out(order, sockets);
+            let answer = answer.unwrap_or_else(|error| Answer::Failed(format!("{error:#}")));
+            channel.send(&answer, &[]).await?;
+        }
+        Ok(())
+    }
+
+    fn carry_out(&mut self, order: Order, sockets: Vec<OwnedFd>) -> Result<Answer> {
+        Ok(match order {
+            Order::Load {
+                policy,
+                lists,
+                live,
+            } => {
+                let policy = Policy::parse(&policy, Path::new("the policy"))?;
+                let endpoints = endpoints(&policy, sockets).context("a socket is missing")?;
+                self.limiter.reload(&policy, &Lists::from_bytes(&lists)?)?;
+                self.set_live(live);
+                self.server.serve(endpoints)?;
+                Answer::Done
+            }
+            Order::SetLive(live) => {
+                self.set_live(live);
+                Answer::Done
+            }
+            Order::Ask(Question::Counters) => Answer::Counters(self.counters()),
+            Order::Ask(Question::Samples) => Answer::Samples(self.limiter.take_samples()),
+            Order::Ask(Question::Explain(address)) => Answer::Explanation(self.explain(address)),
+        })
+    }
+
+    fn set_live(&self, live: Live) {
+        self.limiter.set_overrides(Overrides {
+            allow: live.allow,
+            deny: live.deny,
+            mode: live.observe.then_some(Mode::Observe),
+        });
+    }
+
+    fn counters(&self) -> Counters {
+        let (engine, now) = (self.limiter.engine(), self.limiter.clock().now());
+        let of = |rule: &Rule| RuleCounters {
+            name: rule.spec().name.clone(),
+            mode: mode(&engine, rule),
+            counts: rule.counts(),
+            callers: rule.spec().room_for_callers(),
+            table: rule.counters().pressure(now),
+        };
+        Counters {
+            rules: engine.rules().iter().map(of).collect(),
+            listed: engine.listed(),
+            server: self.server.counts(),
+        }
+    }
+
+    fn explain(&self, address: IpAddr) -> Explanation {
+        let (engine, now) = (self.limiter.engine(), self.limiter.clock().now());
+        let standing = |rule: &Rule| {
+            let caller = rule.caller_at(address);
+            let reading = rule.counters().read(caller, Cost::ONE, now);
+            RuleStanding {
+                name: rule.spec().name.clone(),
+                mode: mode(&engine, rule),
+                caller,
+                remaining: rule.counters().quota(&reading, Cost(0)).remaining,
+                at_once: rule.spec().algorithm.at_once(),
+                wait: reading.wait.to_duration(),
+            }
+        };
+        let covering = engine.rules().iter().filter(|rule| rule.covers(address));
+        Explanation {
+            listing: engine.listing(address),
+            trusted_proxy: engine.trust().trusts(address),
+            rules: covering.map(standing).collect(),
+        }
+    }
+}
+
+fn mode(engine: &Engine, rule: &Rule) -> Mode {
+    if engine.enforces(rule) {
+        Mode::Enforce
+    } else {
+        Mode::Observe
+    }
+}
+
+fn endpoints(policy: &Policy, sockets: Vec<OwnedFd>) -> Option<Endpoints> {
+    let mut sockets = sockets.into_iter().map(TcpListener::from);
+    let mut endpoints = Endpoints::default();
+    if let Some(settings) = &policy.proxy {
+        endpoints.proxy = Some((sockets.next()?, settings.clone()));
+    }
+    if policy.decide.is_some() {
+        endpoints.decide = Some(sockets.next()?);
+    }
+    Some(endpoints)
+}

@@ -1,0 +1,88 @@
+//! What the daemon and its HTTP process say to each other. They are always the same build.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use limiter_http::server::ServerCounts;
+use limiter_http::{Caller, Counts, Listing, Pressure, Sample};
+use limiter_policy::{AddressSet, Mode};
+use serde::{Deserialize, Serialize};
+
+/// Each order gets one [`Answer`]. Closing the channel tells the process to drain and end.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Order {
+    /// Comes with the listening sockets: the proxy's and then the decision endpoint's, where the
+    /// policy has them. A failure changes nothing.
+    Load {
+        policy: String,
+        lists: Vec<u8>,
+        live: Live,
+    },
+    SetLive(Live),
+    Ask(Question),
+}
+
+/// The live entries that have not expired, and the panic switch.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Live {
+    pub allow: AddressSet,
+    pub deny: AddressSet,
+    pub observe: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Question {
+    Counters,
+    /// The decisions sampled since this was last asked: at most about a thousand, with weights.
+    Samples,
+    Explain(IpAddr),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Answer {
+    Done,
+    Failed(String),
+    Counters(Counters),
+    Samples(Vec<Sample>),
+    Explanation(Explanation),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Counters {
+    pub rules: Vec<RuleCounters>,
+    /// What `allow` admitted, and what `deny` refused or would have.
+    pub listed: Counts,
+    pub server: ServerCounts,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RuleCounters {
+    pub name: String,
+    /// With the panic switch taken into account.
+    pub mode: Mode,
+    pub counts: Counts,
+    pub callers: u32,
+    pub table: Pressure,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub listing: Listing,
+    pub trusted_proxy: bool,
+    /// The rules whose `from` and `except` leave the address to them.
+    pub rules: Vec<RuleStanding>,
+}
+
+/// Where an address stands with one rule, for requests that carry no key.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RuleStanding {
+    pub name: String,
+    pub mode: Mode,
+    pub caller: Caller,
+    pub remaining: u64,
+    pub at_once: u64,
+    /// How long until one more request would be admitted; zero if it would be now.
+    pub wait: Duration,
+}

@@ -1,0 +1,12 @@
+//! The HTTP tier's process, and the daemon's end of it.
+//!
+//! The process that parses HTTP is not root and holds no capabilities. The daemon binds its sockets
+//! and reads its files, and hands over the results; it trusts nothing that comes back.
+
+mod channel;
+pub mod child;
+mod confine;
+pub mod message;
+mod parent;
+
+pub use parent::HttpTier;

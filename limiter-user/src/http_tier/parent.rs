@@ -1,0 +1,232 @@
+//! Starts the HTTP process, and keeps it in step with what is in force.
+
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use limiter_policy::Policy;
+use tokio::process::{Child, Command};
+use tokio::time::timeout;
+
+use super::channel::Channel;
+use super::message::{Answer, Live, Order, Question};
+use crate::state::{Applied, PolicyId, Setting, Treatment};
+
+/// Long enough to load the largest lists on a busy machine.
+const PATIENCE: Duration = Duration::from_secs(60);
+const LARGEST_ANSWER: u32 = 16 << 20;
+
+/// There is a process only while the policy has `[proxy]` or `[decide]`.
+#[derive(Default)]
+pub struct HttpTier {
+    /// Kept here, so that connections queue, and are not refused, while the process restarts.
+    sockets: Vec<Bound>,
+    process: Option<Process>,
+    /// What the process was last given.
+    holds: Option<(PolicyId, Live)>,
+}
+
+#[derive(Clone)]
+struct Bound {
+    section: &'static str,
+    asked: SocketAddr,
+    socket: Arc<TcpListener>,
+}
+
+struct Process {
+    child: Child,
+    channel: Channel,
+}
+
+impl HttpTier {
+    /// Makes the tier match `setting`, whose policy `load` reads if the tier does not hold it yet.
+    /// After a failure the tier goes on as it was.
+    pub async fn follow(
+        &mut self,
+        setting: &Setting,
+        load: impl FnOnce(PolicyId) -> Result<Applied>,
+    ) -> Result<()> {
+        let live = Live::of(setting);
+        let Some(id) = setting.policy else {
+            *self = Self::default();
+            return Ok(());
+        };
+        match &self.holds {
+            Some((held, last)) if *held == id => {
+                if *last != live && self.process.is_some() {
+                    self.order(&Order::SetLive(live.clone()), &[]).await?;
+                }
+            }
+            _ => self.load(load(id)?, live.clone()).await?,
+        }
+        self.holds = Some((id, live));
+        Ok(())
+    }
+
+    async fn load(&mut self, applied: Applied, live: Live) -> Result<()> {
+        let sockets = self.bind(&applied.policy)?;
+        if sockets.is_empty() {
+            // Its channel closes, so it drains and ends.
+            self.process = None;
+        } else {
+            if self.process.is_none() {
+                self.process = Some(Process::start().context("cannot start the HTTP process")?);
+            }
+            let order = Order::Load {
+                lists: applied.lists.to_bytes(),
+                policy: applied.text,
+                live,
+            };
+            let fds: Vec<_> = sockets.iter().map(|bound| bound.socket.as_fd()).collect();
+            self.order(&order, &fds).await?;
+        }
+        self.sockets = sockets;
+        Ok(())
+    }
+
+    /// The sockets that `policy` needs: those already bound, and new ones.
+    fn bind(&self, policy: &Policy) -> Result<Vec<Bound>> {
+        let proxy = policy.proxy.as_ref().map(|proxy| ("proxy", proxy.listen));
+        let decide = policy.decide.map(|decide| ("decide", decide.listen));
+        let mut spare = self.sockets.clone();
+        let bind = |(section, asked)| {
+            if let Some(index) = spare.iter().position(|bound| bound.asked == asked) {
+                return Ok(Bound {
+                    section,
+                    ..spare.remove(index)
+                });
+            }
+            let socket = limiter_http::server::listen(asked).map_err(|error| {
+                let help = match error.kind() {
+                    std::io::ErrorKind::AddrInUse => format!(
+                        "see what holds it with `ss -ltnp sport = {}`, or choose another port",
+                        asked.port()
+                    ),
+                    std::io::ErrorKind::PermissionDenied => {
+                        "a port above 1023, or run as root".to_owned()
+                    }
+                    _ => "an address from `ip -brief address`".to_owned(),
+                };
+                anyhow!("[{section}] cannot listen on {asked}: {error}\n  try: {help}")
+            })?;
+            Ok(Bound {
+                section,
+                asked,
+                socket: Arc::new(socket),
+            })
+        };
+        proxy.into_iter().chain(decide).map(bind).collect()
+    }
+
+    /// Each section that is served, and its address.
+    pub fn listening(&self) -> Vec<(&'static str, SocketAddr)> {
+        let address = |bound: &Bound| {
+            (
+                bound.section,
+                bound.socket.local_addr().unwrap_or(bound.asked),
+            )
+        };
+        self.sockets.iter().map(address).collect()
+    }
+
+    /// `None` if there is no HTTP process.
+    pub async fn ask(&mut self, question: Question) -> Result<Option<Answer>> {
+        match self.process {
+            Some(_) => self.order(&Order::Ask(question), &[]).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Must be awaited to its end, or answers fall out of step with orders.
+    async fn order(&mut self, order: &Order, fds: &[BorrowedFd<'_>]) -> Result<Answer> {
+        let process = self
+            .process
+            .as_mut()
+            .context("the HTTP process is not running")?;
+        let exchange = async {
+            process.channel.send(order, fds).await?;
+            process
+                .channel
+                .receive(LARGEST_ANSWER)
+                .await?
+                .context("it has ended")
+        };
+        match timeout(PATIENCE, exchange)
+            .await
+            .unwrap_or_else(|late| Err(late.into()))
+        {
+            Ok((Answer::Failed(cause), _)) => bail!("{cause}"),
+            Ok((answer, _)) => Ok(answer),
+            Err(error) => {
+                // `lost` then reports it. It may have ended already.
+                let _ = process.child.start_kill();
+                Err(error.context("the HTTP process did not answer"))
+            }
+        }
+    }
+
+    /// Waits until the process has gone, after which [`HttpTier::follow`] starts another. It is
+    /// safe to cancel.
+    pub async fn lost(&mut self) {
+        let Some(process) = &self.process else {
+            return std::future::pending().await;
+        };
+        // It only ever speaks when it is asked, so anything to read means the end.
+        let socket = &process.channel.0;
+        while socket.readable().await.is_ok()
+            && socket
+                .try_read(&mut [0])
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+        {}
+        (self.process, self.holds) = (None, None);
+    }
+
+    /// Stops accepting, and waits for the requests in flight.
+    pub async fn drain(self) -> Result<()> {
+        drop(self.sockets);
+        if let Some(Process { mut child, channel }) = self.process {
+            drop(channel);
+            child.wait().await?;
+        }
+        Ok(())
+    }
+}
+
+impl Process {
+    fn start() -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        // This names the running build even after an upgrade has replaced its file.
+        let child = Command::new("/proc/self/exe")
+            .arg0("limiter")
+            .arg("serve-http")
+            .env_clear()
+            .current_dir("/")
+            .stdin(OwnedFd::from(theirs))
+            .spawn()?;
+        Ok(Self {
+            child,
+            channel: Channel(tokio::net::UnixStream::from_std(ours)?),
+        })
+    }
+}
+
+impl Live {
+    fn of(setting: &Setting) -> Self {
+        let prefixes = |treatment| {
+            let entries = setting
+                .live
+                .iter()
+                .filter(|entry| entry.treatment == treatment);
+            entries.map(|entry| entry.prefix).collect()
+        };
+        Self {
+            allow: prefixes(Treatment::Allow),
+            deny: prefixes(Treatment::Deny),
+            observe: setting.observe,
+        }
+    }
+}
