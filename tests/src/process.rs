@@ -17,13 +17,21 @@ pub trait Outcome {
 fn finish(command: &mut Command, code: i32) -> [String; 2] {
     let output = command.output();
     let output = output.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
-    let [out, err] = [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into());
+    let [out, err]: [String; 2] =
+        [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into());
     let status = output.status;
     assert!(
         status.code() == Some(code),
-        "{command:?} ended with {status}, not {code}:\n{out}{err}"
+        "{command:?} ended with {status}, not {code}:\n{}{}",
+        end_of(&out),
+        end_of(&err)
     );
     [out, err]
+}
+
+/// A long output takes minutes to cross a VM's serial console.
+fn end_of(text: &str) -> &str {
+    &text[text.floor_char_boundary(text.len().saturating_sub(6000))..]
 }
 
 impl Outcome for Command {

@@ -20,3 +20,4 @@ mod rules;
 mod spoofed;
 mod support;
 mod the_lab;
+mod verifier;
