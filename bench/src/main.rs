@@ -2,6 +2,7 @@
 
 mod demo;
 mod packet;
+mod replay;
 mod report;
 
 use anyhow::Result;
@@ -21,6 +22,8 @@ enum Benchmark {
     Demo,
     /// The XDP program, beside a textbook limiter, nftables and iptables
     Packet(packet::Options),
+    /// replay and advise, beside GoAccess
+    Replay(replay::Options),
 }
 
 fn main() -> Result<()> {
@@ -38,5 +41,6 @@ fn run(benchmark: Benchmark) -> Result<()> {
     match benchmark {
         Benchmark::Demo => demo::run(),
         Benchmark::Packet(options) => packet::run(options),
+        Benchmark::Replay(options) => replay::run(options),
     }
 }

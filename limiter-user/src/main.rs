@@ -1,15 +1,20 @@
 //! The `limiter` command.
 
+mod advise;
 mod change;
 mod clock;
 mod commands;
 mod daemon;
+mod document;
+mod history;
 mod http_tier;
 mod kernel;
 mod net;
 mod paths;
+mod replay;
 mod state;
 mod status;
+mod survey;
 
 use std::process::ExitCode;
 

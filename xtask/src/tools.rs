@@ -22,12 +22,14 @@ pub const LAB: &[Tool] = &[
 pub const TESTS: &[Tool] = &[
     // The reference for how a frame is classified.
     Tool("tshark", "tshark"),
+    Tool("chromium", "chromium"),
 ];
 
 /// The peers that benchmarks measure, and their load generators.
 pub const BENCHMARKS: &[Tool] = &[
     // For its hashlimit match.
     Tool("iptables", "iptables"),
+    Tool("goaccess", "goaccess"),
 ];
 
 pub const VM: &[Tool] = &[

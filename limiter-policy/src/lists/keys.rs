@@ -6,9 +6,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::lines::lines;
 use super::{BadLine, Quota};
-use crate::text::TextError;
+use crate::text::{TextError, lines};
 
 const SEPARATORS: [char; 4] = [' ', '\t', ',', ';'];
 

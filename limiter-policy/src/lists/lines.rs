@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::record::{Record, Role, resembles_address};
 use super::{BadLine, Sink};
-use crate::text::{TextError, parse_range, quoted};
+use crate::text::{Line, TextError, lines, parse_range, quoted};
 
 /// A space comes last, and separates only an entry from the remarks after it.
 const DELIMITERS: [u8; 5] = *b",;\t| ";
@@ -16,16 +16,8 @@ const MOST_HEADINGS: usize = 10;
 const LONGEST_ROW: usize = 1 << 20;
 const MOST_COLUMNS: usize = 1 << 16;
 
-#[derive(Clone, Copy)]
-pub(super) struct Line<'a> {
-    pub number: usize,
-    pub text: &'a str,
-    /// From the start of this line to the end of the file.
-    onward: &'a str,
-}
-
 impl Line<'_> {
-    pub fn fault(&self, fault: TextError) -> BadLine {
+    pub(super) fn fault(&self, fault: TextError) -> BadLine {
         BadLine {
             line: self.number,
             fault,
@@ -42,23 +34,6 @@ impl Line<'_> {
         let end = memchr::memchr2(b'#', b';', self.text.as_bytes());
         self.text[..end.unwrap_or(self.text.len())].trim()
     }
-}
-
-/// Lines end in LF, CRLF or CR.
-pub(super) fn lines(text: &str) -> impl Iterator<Item = Line<'_>> {
-    let (mut rest, mut number) = (text, 0);
-    std::iter::from_fn(move || {
-        let onward = Some(rest).filter(|rest| !rest.is_empty())?;
-        let end = memchr::memchr2(b'\n', b'\r', onward.as_bytes()).unwrap_or(onward.len());
-        let (text, after) = onward.split_at(end);
-        rest = after.strip_prefix("\r\n").or(after.get(1..)).unwrap_or("");
-        number += 1;
-        Some(Line {
-            number,
-            text,
-            onward,
-        })
-    })
 }
 
 pub(super) fn read(text: &str, sink: &mut Sink) -> Result<(), BadLine> {

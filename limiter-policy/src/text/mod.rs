@@ -1,6 +1,7 @@
 //! Values as people write them, in policy files and on the command line: read and printed.
 
 mod address;
+mod lines;
 mod quantity;
 
 use std::fmt;
@@ -8,6 +9,7 @@ use std::ops::RangeInclusive;
 
 pub(crate) use address::{AddressRange, parse_range};
 pub use address::{format_addresses, format_prefix, parse_prefix, parse_prefixes};
+pub use lines::{Line, lines};
 pub use quantity::{
     format_burst, format_duration, format_rate, format_size, parse_burst, parse_duration,
     parse_rate,

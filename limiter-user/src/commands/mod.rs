@@ -1,5 +1,6 @@
 //! One module a command.
 
+mod advise;
 mod apply;
 mod attach;
 mod check;
@@ -8,6 +9,7 @@ mod detach;
 mod entries;
 mod limit;
 mod mode;
+mod replay;
 mod report;
 mod status;
 
@@ -46,6 +48,10 @@ pub enum Command {
     /// The unprivileged process that `run` starts
     #[command(hide = true)]
     ServeHttp,
+    /// Show who the policy would have refused, in access logs or packet captures
+    Replay(replay::Args),
+    /// Recommend rates and bursts from past traffic
+    Advise(advise::Args),
 }
 
 impl Command {
@@ -63,6 +69,8 @@ impl Command {
             Self::Check(args) => args.run(paths),
             Self::Run => crate::daemon::run(paths),
             Self::ServeHttp => crate::http_tier::child::run(),
+            Self::Replay(args) => args.run(paths),
+            Self::Advise(args) => args.run(paths),
         }
     }
 }

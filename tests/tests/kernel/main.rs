@@ -15,6 +15,7 @@ mod housekeeping;
 mod lists;
 mod parsing;
 mod rates;
+mod replay;
 mod replies;
 mod rules;
 mod spoofed;

@@ -1,0 +1,260 @@
+//! From one stream's callers to a rate and a burst.
+
+use foldhash::HashSet;
+use limiter_common::rate::Rate;
+use limiter_http::Caller;
+use limiter_policy::text::format_rate;
+use serde::{Serialize, Serializer};
+
+use crate::replay::top;
+use crate::survey::demand::{self, Demand, GENTLE, RUNGS};
+use crate::survey::{Crowd, Stream};
+
+/// Room for callers a little heavier than any seen.
+pub const HEADROOM: f64 = 1.5;
+/// A browser opens six connections at once.
+const LEAST_BURST: u64 = 10;
+const SHOWN_OUTLIERS: usize = 10;
+
+#[derive(Serialize)]
+pub struct Analysis {
+    pub stream: Stream,
+    pub events: u64,
+    pub callers: u64,
+    /// Each caller's busiest minute, as a rate a second.
+    pub sustained_rate: Spread,
+    pub worst_second: Spread,
+    pub ladder: Vec<Rung>,
+    pub outlier_count: u64,
+    /// The heaviest of them.
+    pub outliers: Vec<Outlier>,
+    pub recommended: Sizing,
+    /// How many callers the recommended limit alone would have refused.
+    pub callers_refused: u64,
+    /// Each different pair of worst second and busiest minute, and whether an outlier has it.
+    #[serde(skip)]
+    pub points: Vec<(u32, u32, bool)>,
+}
+
+#[derive(Serialize)]
+pub struct Spread {
+    pub p50: f64,
+    pub p90: f64,
+    pub p99: f64,
+    pub p999: f64,
+    pub max: f64,
+}
+
+/// The least bursts at one rate, by who may be refused.
+#[derive(Serialize)]
+pub struct Rung {
+    #[serde(serialize_with = "as_text")]
+    pub rate: Rate,
+    pub nobody: u32,
+    pub only_outliers: u32,
+    pub one_in_1000: u32,
+    pub one_in_100: u32,
+}
+
+#[derive(Serialize)]
+pub struct Outlier {
+    pub caller: String,
+    pub events: u64,
+    pub worst_second: u32,
+    pub busiest_minute: u32,
+    pub burst_needed: u32,
+    pub refused: bool,
+}
+
+/// A limit, and the two figures that it rests on.
+#[derive(Clone, Copy, Serialize)]
+pub struct Sizing {
+    #[serde(serialize_with = "as_text")]
+    pub rate: Rate,
+    pub burst: u64,
+    pub busiest_minute: u32,
+    pub burst_needed: u32,
+    #[serde(skip)]
+    rung: usize,
+}
+
+fn as_text<S: Serializer>(rate: &Rate, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&format_rate(*rate))
+}
+
+impl Sizing {
+    /// A limit that admits all of `demand`. A `minute` is shorter if the traffic was.
+    pub fn admitting(demand: &Demand, minute: f64) -> Self {
+        let sustained = HEADROOM * f64::from(demand.busiest_minute) / minute;
+        let rung = (GENTLE..RUNGS)
+            .find(|rung| demand::rate(*rung).per_second() >= sustained)
+            .unwrap_or(RUNGS - 1);
+        let roomy = (HEADROOM * f64::from(demand.bursts[rung])).ceil() as u64;
+        Self {
+            rate: demand::rate(rung),
+            burst: round_up(roomy.max(LEAST_BURST)),
+            busiest_minute: demand.busiest_minute,
+            burst_needed: demand.bursts[rung],
+            rung,
+        }
+    }
+
+    fn refuses(&self, demand: &Demand) -> bool {
+        u64::from(demand.bursts[self.rung]) > self.burst
+    }
+}
+
+/// To a number that someone would have chosen: 15, 40, 250.
+fn round_up(number: u64) -> u64 {
+    let decade = 10_u64.pow(number.ilog10());
+    number.next_multiple_of(if number < 3 * decade {
+        (decade / 2).max(1)
+    } else {
+        decade
+    })
+}
+
+/// One measure of every caller, highest first.
+struct Ranking {
+    values: Vec<u32>,
+    /// Also counts light callers that were not kept, which rank last.
+    callers: u64,
+}
+
+impl Ranking {
+    fn of(crowd: &Crowd, measure: impl Fn(&Demand) -> u32) -> Self {
+        let mut values: Vec<u32> = crowd.callers.values().map(measure).collect();
+        values.sort_unstable_by(|a, b| b.cmp(a));
+        Self {
+            values,
+            callers: crowd.count(),
+        }
+    }
+
+    /// The least value that no more than one caller in `many` exceeds.
+    fn sparing(&self, many: u64) -> u32 {
+        self.values[((self.callers / many) as usize).min(self.values.len() - 1)]
+    }
+
+    fn spread(&self, divisor: f64) -> Spread {
+        let [p50, p90, p99, p999, max] =
+            [2, 10, 100, 1000, u64::MAX].map(|many| f64::from(self.sparing(many)) / divisor);
+        Spread {
+            p50,
+            p90,
+            p99,
+            p999,
+            max,
+        }
+    }
+
+    /// The highest ordinary value. Outliers are the few that a wide gap sets apart from the rest,
+    /// and any far above the 99th percentile.
+    fn fence(&self) -> u32 {
+        /// Nobody is an outlier for less.
+        const MODEST: u32 = 30;
+        let callers = self.callers as usize;
+        let (few, most) = (
+            (callers / 100).max(3),
+            (callers / 10).max(usize::from(callers > 2)),
+        );
+        let is_gap = |&rank: &usize| {
+            let width = if rank <= few { 3 } else { 10 };
+            self.values[rank - 1] > MODEST.max(self.values[rank].saturating_mul(width))
+        };
+        let gap = (1..=most.min(self.values.len() - 1)).rev().find(is_gap);
+        let far = self.sparing(100).saturating_mul(10).max(MODEST);
+        self.values[gap.unwrap_or(0)].min(far)
+    }
+}
+
+impl Analysis {
+    /// `crowd` holds at least one caller.
+    pub fn of(stream: Stream, crowd: &Crowd, minute: f64) -> Self {
+        let seconds = Ranking::of(crowd, |demand| demand.worst_second);
+        let minutes = Ranking::of(crowd, |demand| demand.busiest_minute);
+        let bursts: Vec<Ranking> = (0..RUNGS)
+            .map(|rung| Ranking::of(crowd, |demand| demand.bursts[rung]))
+            .collect();
+        // The gentle rung shows a caller who is never fast but never stops.
+        let fences = [&seconds, &minutes, &bursts[GENTLE]].map(Ranking::fence);
+        let is_outlier = |demand: &Demand| {
+            let measures = [
+                demand.worst_second,
+                demand.busiest_minute,
+                demand.bursts[GENTLE],
+            ];
+            measures
+                .iter()
+                .zip(fences)
+                .any(|(measure, fence)| *measure > fence)
+        };
+        let mut ordinary = Demand::default();
+        crowd
+            .callers
+            .values()
+            .filter(|demand| !is_outlier(demand))
+            .for_each(|demand| ordinary.merge(demand));
+        let recommended = Sizing::admitting(&ordinary, minute);
+
+        let rung = |(rung, ranking): (usize, &Ranking)| Rung {
+            rate: demand::rate(rung),
+            nobody: ranking.values[0],
+            only_outliers: ordinary.bursts[rung],
+            one_in_1000: ranking.sparing(1000),
+            one_in_100: ranking.sparing(100),
+        };
+        let outliers: Vec<_> = crowd
+            .callers
+            .iter()
+            .filter(|(_, demand)| is_outlier(demand))
+            .collect();
+        let outlier = |(caller, demand): (&Caller, &Demand)| Outlier {
+            caller: caller.to_string(),
+            events: demand.events,
+            worst_second: demand.worst_second,
+            busiest_minute: demand.busiest_minute,
+            burst_needed: demand.bursts[recommended.rung],
+            refused: recommended.refuses(demand),
+        };
+        let point = |demand: &Demand| {
+            (
+                demand.worst_second,
+                demand.busiest_minute,
+                is_outlier(demand),
+            )
+        };
+        Self {
+            stream,
+            events: crowd.events,
+            callers: crowd.count(),
+            sustained_rate: minutes.spread(minute),
+            worst_second: seconds.spread(1.0),
+            ladder: bursts.iter().enumerate().map(rung).collect(),
+            outlier_count: outliers.len() as u64,
+            outliers: top(outliers, SHOWN_OUTLIERS, Demand::heaviness)
+                .into_iter()
+                .map(outlier)
+                .collect(),
+            recommended,
+            callers_refused: crowd
+                .callers
+                .values()
+                .filter(|demand| recommended.refuses(demand))
+                .count() as u64,
+            points: crowd
+                .callers
+                .values()
+                .map(point)
+                .collect::<HashSet<_>>()
+                .into_iter()
+                .collect(),
+        }
+    }
+
+    /// The rungs around the recommended one.
+    pub fn near_rungs(&self) -> &[Rung] {
+        let rung = self.recommended.rung;
+        &self.ladder[rung.saturating_sub(3)..RUNGS.min(rung + 5)]
+    }
+}

@@ -1,0 +1,252 @@
+//! Rates and bursts, worked out from what callers really did.
+
+mod analysis;
+mod crawlers;
+mod plots;
+mod policy;
+mod report;
+
+use std::path::Path;
+use std::time::Duration;
+
+use analysis::Analysis;
+use anyhow::{Context, Result};
+use indicatif::ProgressBar;
+use jiff::Timestamp;
+use limiter_http::{Listing, RequestView};
+use limiter_policy::http::normal;
+use limiter_policy::text::counted;
+use limiter_policy::{Lists, Policy};
+use serde::Serialize;
+
+use crate::document::percent;
+use crate::history::{History, Memo, SECOND, both, progress, timestamp};
+use crate::replay::packets::{Host, each_verdict};
+use crate::replay::requests::{self, View};
+use crate::replay::{Input, Outcome, Replay, top};
+use crate::survey::kinds::static_kind;
+use crate::survey::{Crowd, Stream, Survey, Surveyor};
+
+/// What most guides suggest, to compare with.
+const USUAL_GUESS: &str = "[[http]]\nname = \"usual\"\nrate = \"10/s\"\nburst = 10";
+const DAY: Duration = Duration::from_secs(86_400);
+
+/// The user's policy, or an empty one. It says who the client is, and who is never limited.
+#[derive(Default)]
+pub struct Base {
+    pub text: String,
+    pub policy: Policy,
+    pub lists: Lists,
+}
+
+#[derive(Serialize)]
+pub struct Advice {
+    /// `None` for what `run` observed.
+    #[serde(flatten)]
+    pub input: Option<Input>,
+    pub span: [Timestamp; 2],
+    pub recommended: Vec<policy::Rule>,
+    /// The whole recommended policy.
+    pub toml: String,
+    /// That policy, replayed over the same files.
+    pub outcome: Option<Replay>,
+    pub usual_guess: Option<UsualGuess>,
+    pub streams: Vec<Analysis>,
+    pub static_paths: Vec<StaticPath>,
+    pub crawlers: Vec<crawlers::Crawler>,
+    pub crawling_subnets: Vec<crawlers::Subnet>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct StaticPath {
+    pub pattern: String,
+    pub requests: u64,
+}
+
+/// What `10/s` with a burst of 10 for each address would have refused.
+#[derive(Serialize)]
+pub struct UsualGuess {
+    pub refused: u64,
+    pub callers_refused: u64,
+    pub crawler_requests: u64,
+    pub crawler_requests_refused: u64,
+    pub refused_without_static_paths: u64,
+}
+
+impl Advice {
+    pub fn from_history(history: &History, base: &Base) -> Result<Self> {
+        let host = Host::of(history)?;
+        let (guess, survey) = both(
+            || replay_guess(history, base, ""),
+            || survey(history, &host, base),
+        )?;
+        let mut advice = Self::from_survey(&survey, base)?;
+        let recommended = Policy::parse(&advice.toml, Path::new("the recommended policy"))?;
+        let patterns: Vec<&str> = advice
+            .static_paths
+            .iter()
+            .map(|path| path.pattern.as_str())
+            .collect();
+        let (sparing, outcome) = both(
+            || replay_guess(history, base, &format!("\nexcept_paths = {patterns:?}")),
+            || Replay::as_written(history, &host, &recommended, &base.lists),
+        )?;
+        advice.usual_guess = guess.zip(sparing).map(|(guess, sparing)| UsualGuess {
+            refused: guess.rules[0].refused,
+            callers_refused: guess.rules[0].callers_refused,
+            crawler_requests: guess.crawler_requests,
+            crawler_requests_refused: guess.crawler_requests_refused,
+            refused_without_static_paths: sparing.rules[0].refused,
+        });
+        advice.notes.extend(outcome.notes.iter().cloned());
+        if history.requests.has_whole_seconds() {
+            advice.notes.push(
+                "The log's times stop at the second, so each burst may be out by up to one second of its rate, and is more likely too high than too low.".to_owned(),
+            );
+        }
+        Ok(Self {
+            input: Some(Input::of(history)),
+            outcome: Some(outcome),
+            ..advice
+        })
+    }
+
+    pub fn from_survey(survey: &Survey, base: &Base) -> Result<Self> {
+        let (first, last) = survey.span.context(
+            "none of this traffic is of a kind that a per-address rule would count\n  \
+             try: traffic with requests, TCP connection attempts, UDP or ICMP, from callers outside `allow` and `deny`",
+        )?;
+        let span = Duration::from_nanos(last.saturating_sub(first) + SECOND);
+        let minute = span.as_secs_f64().min(60.0);
+
+        let static_requests: u64 = survey.static_paths.values().sum();
+        // A rule of their own is worth having only where static files change the numbers.
+        let splits = 20 * static_requests >= survey.requests();
+        let streams = survey
+            .streams
+            .iter()
+            .filter(|(stream, _)| splits || **stream != Stream::Pages);
+        let streams: Vec<_> = streams
+            .map(|(stream, crowd)| Analysis::of(*stream, crowd, minute))
+            .collect();
+        let static_paths = top(&survey.static_paths, usize::MAX, |requests| *requests);
+        let patterns: Vec<&str> = static_paths
+            .iter()
+            .map(|(pattern, _)| pattern.as_str())
+            .collect();
+
+        let crawlers = crawlers::named(survey, minute);
+        let by_address = streams
+            .iter()
+            .map(|analysis| policy::Rule::for_stream(analysis, &patterns));
+        let mut recommended: Vec<_> = by_address
+            .chain(crawlers.iter().map(policy::Rule::for_crawler))
+            .collect();
+        let static_path = |(pattern, &requests): (&String, &u64)| StaticPath {
+            pattern: pattern.clone(),
+            requests,
+        };
+        Ok(Self {
+            input: None,
+            span: [first, last].map(timestamp),
+            toml: policy::with_rules(&base.text, &base.policy, &mut recommended)?,
+            recommended,
+            outcome: None,
+            usual_guess: None,
+            notes: doubts(survey, &streams, span),
+            streams,
+            static_paths: static_paths.into_iter().map(static_path).collect(),
+            crawlers,
+            crawling_subnets: crawlers::disguised(survey),
+        })
+    }
+}
+
+fn doubts(survey: &Survey, streams: &[Analysis], span: Duration) -> Vec<String> {
+    const ENOUGH_CALLERS: u64 = 100;
+    let mut notes = Vec::new();
+    let callers = streams
+        .iter()
+        .map(|analysis| analysis.callers)
+        .max()
+        .unwrap_or(0);
+    if span < DAY || callers < ENOUGH_CALLERS {
+        let lack = if span < DAY {
+            "less than a day".to_owned()
+        } else {
+            format!("only {}", counted(callers, "caller"))
+        };
+        notes.push(format!(
+            "This covers {lack}, so heavier customers than these will come. Run the rules with `mode = \"observe\"` for a week before enforcing them."
+        ));
+    }
+    let sum = |count: fn(&Crowd) -> u64| survey.streams.values().map(count).sum::<u64>();
+    let (inferred, events) = (sum(|crowd| crowd.inferred), sum(|crowd| crowd.events));
+    if 100 * inferred > events {
+        notes.push(format!(
+            "At busy times only a sample was kept, and {} of the traffic is inferred from it. The figures are estimates.",
+            percent(inferred, events)
+        ));
+    }
+    notes
+}
+
+fn survey(history: &History, host: &Host, base: &Base) -> Result<Survey> {
+    let progress = progress("measuring callers", Some(history.len()));
+    let no_rules = Policy {
+        packet: Vec::new(),
+        http: Vec::new(),
+        ..base.policy.clone()
+    };
+    let engine = requests::enforcing(&no_rules, &base.lists)?;
+    let (mut surveyor, mut paths, mut agents) =
+        (Surveyor::default(), Memo::default(), Memo::default());
+    history.each_request(&progress, |time, logged| {
+        let client = View::new(logged, engine.trust()).client();
+        if engine.listing(client) == Listing::Unlisted {
+            let kind = paths.get(logged.target, |target| {
+                static_kind(&normal::path(target.as_bytes()))
+            });
+            let crawler = agents.get(logged.agent, |agent| surveyor.crawler(agent));
+            surveyor.request(time, client, 1, kind, crawler);
+        }
+    })?;
+    let mut survey = surveyor.take(0);
+    if !history.packets.is_empty() {
+        each_verdict(
+            history,
+            host,
+            (&no_rules, &base.lists),
+            &progress,
+            |time, packet, verdict| {
+                surveyor.packet(
+                    time,
+                    packet.source.into(),
+                    1,
+                    verdict.traffic,
+                    verdict.reason,
+                );
+            },
+        )?;
+        survey.merge(surveyor.take(0));
+    }
+    Ok(survey)
+}
+
+/// Replays the usual guess, with `more` keys, in place of the user's rules.
+fn replay_guess(history: &History, base: &Base, more: &str) -> Result<Option<Outcome>> {
+    if history.requests.is_empty() {
+        return Ok(None);
+    }
+    let http = Policy::parse(
+        &format!("{USUAL_GUESS}{more}"),
+        Path::new("the usual guess"),
+    )?
+    .http;
+    let policy = Policy {
+        http,
+        ..base.policy.clone()
+    };
+    requests::replay(history, &policy, &base.lists, &ProgressBar::hidden()).map(Some)
+}

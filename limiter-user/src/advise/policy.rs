@@ -1,0 +1,170 @@
+//! The recommended rules, and the whole policy that holds them.
+
+use anyhow::Result;
+use limiter_policy::http::{Algorithm, HttpRule, Matching};
+use limiter_policy::text::{counted, format_count, format_rate};
+use limiter_policy::{PacketRule, Per, Policy, Tier, edit, rate_in_words};
+use serde::Serialize;
+
+use super::analysis::{Analysis, HEADROOM, Sizing};
+use super::crawlers::Crawler;
+use crate::document::wrapped;
+use crate::survey::Stream;
+
+#[derive(Clone, Serialize)]
+pub struct Rule {
+    pub name: String,
+    pub tier: Tier,
+    /// What it counts, in a few words.
+    pub counts: String,
+    #[serde(flatten)]
+    pub sizing: Sizing,
+    pub reason: String,
+    /// Its other keys, as `limit set` takes them.
+    #[serde(skip)]
+    settings: Vec<(&'static str, String)>,
+    #[serde(skip)]
+    stream: Option<Stream>,
+}
+
+impl Rule {
+    pub fn for_stream(analysis: &Analysis, static_paths: &[&str]) -> Self {
+        let (stream, sizing) = (analysis.stream, analysis.recommended);
+        let (name, counts) = match stream {
+            Stream::Requests => ("site", "requests"),
+            Stream::Pages => ("pages", "requests other than static files"),
+            Stream::Connections => ("connections", "TCP connection attempts"),
+            Stream::Udp => ("udp", "UDP packets"),
+            Stream::Icmp => ("icmp", "ICMP packets"),
+        };
+        let mut settings: Vec<_> = stream
+            .traffic()
+            .map(|kind| ("traffic", kind.name().to_owned()))
+            .into_iter()
+            .collect();
+        if stream == Stream::Pages {
+            settings.push(("except_paths", static_paths.join(",")));
+        }
+        let who = match analysis.outlier_count {
+            0 => "No caller".to_owned(),
+            outliers => format!("Apart from {}, no caller", counted(outliers, "outlier")),
+        };
+        Self {
+            name: name.to_owned(),
+            tier: stream.tier(),
+            counts: format!("each address's {counts}"),
+            sizing,
+            reason: format!(
+                "{who} sent more than {} in a minute, and at {} none needed a burst above {}. The rule allows at least {HEADROOM} times both.",
+                counted(sizing.busiest_minute, stream.event_name()),
+                rate_in_words(sizing.rate),
+                format_count(sizing.burst_needed),
+            ),
+            settings,
+            stream: Some(stream),
+        }
+    }
+
+    pub fn for_crawler(crawler: &Crawler) -> Self {
+        let name = &crawler.name;
+        Self {
+            name: format!("crawler-{name}"),
+            tier: Tier::Http,
+            counts: format!("all of {name}'s addresses together"),
+            sizing: crawler.recommended,
+            reason: format!(
+                "{name} sent {} from {}, and up to {} in a minute. The rule lets it grow a little and no more; lower it to slow {name} down.",
+                counted(crawler.requests, "request"),
+                counted(crawler.addresses, "address"),
+                format_count(crawler.recommended.busiest_minute),
+            ),
+            settings: vec![
+                ("user_agents", format!("*{name}*")),
+                ("per", "total".to_owned()),
+            ],
+            stream: None,
+        }
+    }
+
+    fn replaces_http(&self, old: &HttpRule) -> bool {
+        let per_address = matches!(old.per, Per::Address(_));
+        let is_plain = old.key.is_none()
+            && old.costs.is_empty()
+            && old.count_status.is_empty()
+            && matches!(old.algorithm, Algorithm::Bucket(_));
+        match self.stream {
+            Some(Stream::Requests) => {
+                is_plain && per_address && old.matching == Matching::default()
+            }
+            Some(Stream::Pages) => {
+                let only_excepts = Matching {
+                    except_paths: old.matching.except_paths.clone(),
+                    ..Matching::default()
+                };
+                is_plain
+                    && per_address
+                    && old.name == self.name
+                    && old.matching == only_excepts
+                    && only_excepts != Matching::default()
+            }
+            Some(_) => false,
+            None => is_plain && old.name == self.name && old.per == Per::Total,
+        }
+    }
+
+    fn replaces_packet(&self, old: &PacketRule) -> bool {
+        let traffic = self.stream.and_then(Stream::traffic);
+        old.traffic.iter().copied().eq(traffic)
+            && matches!(old.per, Per::Address(_))
+            && old.limit.rate.unit() == self.sizing.rate.unit()
+            && [&old.ports, &old.except_ports, &old.source_ports]
+                .iter()
+                .all(|ports| ports.is_empty())
+            && old.from.is_none()
+            && old.except.is_empty()
+    }
+}
+
+/// Puts `rules` into the user's policy, or an empty one. A rule that already counts the same
+/// traffic keeps its name and its other keys, and takes the new numbers. The rest stay as they are.
+pub fn with_rules(text: &str, policy: &Policy, rules: &mut [Rule]) -> Result<String> {
+    let mut text = text.to_owned();
+    let mut taken: Vec<String> = policy
+        .summaries(1)
+        .into_iter()
+        .map(|rule| rule.name)
+        .collect();
+    for rule in rules {
+        let http = policy
+            .http
+            .iter()
+            .filter(|old| rule.replaces_http(old))
+            .map(|old| &old.name);
+        let packet = policy
+            .packet
+            .iter()
+            .filter(|old| rule.replaces_packet(old))
+            .map(|old| &old.name);
+        let replaced = http.chain(packet).next().cloned();
+        let is_new = replaced.is_none();
+        let numbered = (2..).map(|number| format!("{}-{number}", rule.name));
+        let free = [rule.name.clone()]
+            .into_iter()
+            .chain(numbered)
+            .find(|name| !taken.contains(name));
+        rule.name = replaced.or(free).expect("the numbers never end");
+        taken.push(rule.name.clone());
+
+        let limit = [
+            ("rate", format_rate(rule.sizing.rate)),
+            ("burst", rule.sizing.burst.to_string()),
+        ];
+        let settings = [&rule.settings[..], &limit].concat();
+        text = edit::set_rule(&text, &rule.name, Some(rule.tier), &settings)?;
+        if is_new {
+            let header = format!("[[{}]]\nname = \"{}\"\n", rule.tier.name(), rule.name);
+            text = text.replacen(&header, &(wrapped(&rule.reason, "# ") + &header), 1);
+        }
+    }
+    Ok(text)
+}

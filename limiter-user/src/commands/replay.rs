@@ -1,0 +1,38 @@
+//! `limiter replay`: who the policy would have refused.
+
+use std::io;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use limiter_policy::{Lists, Policy, base_dir};
+
+use super::report;
+use crate::history::{History, Options};
+use crate::paths::Paths;
+use crate::replay::Replay;
+use crate::replay::requests::wanted_headers;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Access logs or packet captures, plain or gzipped; `-` is standard input
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    reading: Options,
+}
+
+impl Args {
+    pub fn run(self, paths: &Paths) -> Result<()> {
+        let policy = Policy::load(&paths.config)?;
+        let lists = Lists::load(&policy, base_dir(&paths.config))?;
+        let history = History::read(&self.files, self.reading, wanted_headers(&policy))?;
+        let replay = Replay::run(&history, &policy, &lists)?;
+        if self.json {
+            return report::json(&replay);
+        }
+        Ok(replay.document().print(&mut io::stdout().lock())?)
+    }
+}

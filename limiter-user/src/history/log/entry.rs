@@ -1,0 +1,226 @@
+//! What one line of any log says, gathered field by field.
+
+use std::borrow::Cow;
+use std::net::{IpAddr, SocketAddr};
+
+use jiff::Timestamp;
+use jiff::tz::Offset;
+
+use crate::history::SECOND;
+
+/// The year 2200. Nanoseconds up to there fit in 64 bits with room to spare.
+const LATEST: u64 = 7_258_118_400 * SECOND;
+
+/// What a value of a log means.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Field {
+    Peer,
+    Time,
+    /// Seconds from the request's arrival to its `Time`.
+    Elapsed,
+    RequestLine,
+    Method,
+    Target,
+    /// Gives way to `Target`.
+    Path,
+    Query,
+    Host,
+    Status,
+    Agent,
+    /// Named in lower case.
+    Header(String),
+    Cookie(String),
+    Ignored,
+}
+
+impl Field {
+    /// A request header. Only those in `wanted`, in lower case, are kept.
+    pub fn header(name: &str, wanted: &[String]) -> Self {
+        // nginx's variables have underscores for dashes.
+        let plain = |byte: u8| {
+            if byte == b'_' {
+                b'-'
+            } else {
+                byte.to_ascii_lowercase()
+            }
+        };
+        let is = |known: &str| known.bytes().map(plain).eq(name.bytes().map(plain));
+        match wanted.iter().find(|known| is(known)) {
+            _ if is("user-agent") => Self::Agent,
+            _ if is("host") => Self::Host,
+            known => known.map_or(Self::Ignored, |known| Self::Header(known.clone())),
+        }
+    }
+}
+
+/// Reused from line to line, so that it allocates nothing.
+#[derive(Default)]
+pub struct Entry {
+    peer: Option<IpAddr>,
+    time: Option<u64>,
+    elapsed: u64,
+    /// The text of the last time read, and its value.
+    last_time: (String, Option<u64>),
+    has_request: bool,
+    query: String,
+    pub status: u16,
+    pub method: String,
+    pub target: String,
+    pub host: String,
+    pub agent: String,
+    /// `name NUL value NUL`, for each header.
+    pub headers: String,
+}
+
+impl Entry {
+    #[inline]
+    pub fn clear(&mut self) {
+        (
+            self.peer,
+            self.time,
+            self.elapsed,
+            self.status,
+            self.has_request,
+        ) = (None, None, 0, 0, false);
+        let Self {
+            method,
+            target,
+            query,
+            host,
+            agent,
+            headers,
+            ..
+        } = self;
+        [method, target, query, host, agent, headers]
+            .into_iter()
+            .for_each(String::clear);
+    }
+
+    /// `None` if the value cannot be what the field says, so the line is of another format.
+    #[inline]
+    pub fn set(&mut self, field: &Field, value: &str) -> Option<()> {
+        match field {
+            Field::Peer => self.peer = Some(address(value)?),
+            Field::Time => {
+                if self.last_time.0 != value {
+                    value.clone_into(&mut self.last_time.0);
+                    self.last_time.1 = time(value);
+                }
+                self.time = Some(self.last_time.1?);
+            }
+            // What is no HTTP request at all still came from a caller.
+            Field::RequestLine => {
+                self.has_request = true;
+                if let Some((method, rest)) = value.split_once(' ') {
+                    let version = rest
+                        .rsplit_once(' ')
+                        .filter(|(_, version)| version.starts_with("HTTP/"));
+                    method.clone_into(&mut self.method);
+                    self.set_target(version.map_or(rest, |(target, _)| target));
+                }
+            }
+            _ if matches!(value, "" | "-" | "REDACTED") => {}
+            Field::Elapsed => self.elapsed = decimal_nanos(value).unwrap_or(0),
+            Field::Method => value.clone_into(&mut self.method),
+            Field::Target => self.set_target(value),
+            Field::Path if self.target.is_empty() => self.set_target(value),
+            Field::Query => value.clone_into(&mut self.query),
+            Field::Host => value.clone_into(&mut self.host),
+            // HAProxy has -1 for a request that got no answer.
+            Field::Status => self.status = value.parse::<i16>().ok()?.max(0) as u16,
+            Field::Agent => value.clone_into(&mut self.agent),
+            Field::Header(name) => self.headers.extend([name, "\0", value, "\0"]),
+            Field::Cookie(name) => self.headers.extend(["cookie\0", name, "=", value, "\0"]),
+            Field::Path | Field::Ignored => {}
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn set_target(&mut self, target: &str) {
+        // Servers log odd bytes as `\xHH`, which a URL writes as `%HH`.
+        let target = match memchr::memchr(b'\\', target.as_bytes()) {
+            Some(_) => target.replace("\\x", "%").replace("\\/", "/").into(),
+            None => Cow::from(target),
+        };
+        target.as_ref().clone_into(&mut self.target);
+    }
+
+    /// Whether the line is about a request, and not some other event with an address.
+    pub fn is_request(&self) -> bool {
+        self.has_request || !self.target.is_empty() || self.status != 0
+    }
+
+    /// When the request arrived, and from whom.
+    #[inline]
+    pub fn finish(&mut self) -> Option<(u64, IpAddr)> {
+        if !self.query.is_empty() && !self.target.contains('?') {
+            self.target.extend(["?", &self.query]);
+        }
+        // Envoy's usual formats give the peer only as the last forwarded address.
+        let forwarded = || {
+            let (_, value) =
+                super::headers(&self.headers).find(|(name, _)| *name == super::FORWARDED_FOR)?;
+            address(value.rsplit(',').next()?.trim())
+        };
+        let (time, peer) = (self.time?, self.peer.or_else(forwarded)?);
+        // A whole second less a fraction would only look precise.
+        let elapsed = if time % SECOND == 0 { 0 } else { self.elapsed };
+        Some((time.saturating_sub(elapsed), peer.to_canonical()))
+    }
+}
+
+/// With or without a port. HAProxy puts no brackets round IPv6.
+#[inline]
+fn address(text: &str) -> Option<IpAddr> {
+    text.parse().ok().or_else(|| {
+        let with_port = text.parse().ok().map(|socket: SocketAddr| socket.ip());
+        with_port
+            .or_else(|| text.strip_prefix('[')?.strip_suffix(']')?.parse().ok())
+            .or_else(|| text.rsplit_once(':')?.0.parse().ok())
+    })
+}
+
+/// Nanoseconds since 1970. A time with no zone is taken as UTC.
+fn time(text: &str) -> Option<u64> {
+    let timestamp = if text.as_bytes().get(2) == Some(&b'/') {
+        let format = if text.contains(' ') {
+            "%d/%b/%Y:%H:%M:%S%.f %z"
+        } else {
+            "%d/%b/%Y:%H:%M:%S%.f"
+        };
+        let parts = jiff::fmt::strtime::parse(format, text).ok()?;
+        parts
+            .offset()
+            .unwrap_or(Offset::UTC)
+            .to_timestamp(parts.to_datetime().ok()?)
+    } else if text.contains('-') {
+        text.parse::<Timestamp>()
+            .or_else(|_| Offset::UTC.to_timestamp(text.parse()?))
+    } else {
+        // Seconds, or else the milli-, micro- or nanoseconds that give a time before `LATEST`.
+        let whole: u64 = text.split('.').next()?.parse().ok()?;
+        return match [1_000_000, 1000, 1]
+            .into_iter()
+            .find(|unit| whole < LATEST / unit)
+        {
+            _ if whole < LATEST / SECOND => decimal_nanos(text),
+            unit => Some(whole * unit?),
+        };
+    };
+    u64::try_from(timestamp.ok()?.as_nanosecond())
+        .ok()
+        .filter(|nanos| *nanos < LATEST)
+}
+
+/// Seconds with decimals, without the rounding of a float.
+fn decimal_nanos(text: &str) -> Option<u64> {
+    let (whole, decimals) = text.split_once('.').unwrap_or((text, "0"));
+    let decimals = decimals.get(..decimals.len().min(9))?;
+    let fraction = decimals.parse::<u64>().ok()? * 10_u64.pow(9 - decimals.len() as u32);
+    whole
+        .parse::<u64>()
+        .ok()?
+        .checked_mul(SECOND)?
+        .checked_add(fraction)
+}

@@ -1,0 +1,277 @@
+//! Access logs. Several threads each take a piece of the file, and make it a sorted run.
+
+mod entry;
+mod json;
+mod template;
+
+use std::io::Read;
+use std::net::IpAddr;
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::source::Reader;
+use super::spool::{Batch, Spool};
+use super::texts::{Dictionary, Stored, Text, Texts};
+use super::{SHOWN_UNREAD, Unread};
+use entry::Entry;
+use template::Template;
+
+pub const FORWARDED_FOR: &str = "x-forwarded-for";
+/// Also the longest line.
+const PIECE: usize = 2 << 20;
+/// What container runtimes, syslog and `docker compose logs` end their own prefixes with.
+const PREFIX_ENDS: [&str; 4] = ["", " stdout F ", ": ", " | "];
+
+/// One request, as its log has it. What the log lacks is empty, or zero.
+pub struct Logged<'a> {
+    pub peer: IpAddr,
+    pub status: u16,
+    pub method: &'a str,
+    pub target: Text<'a>,
+    pub host: &'a str,
+    pub agent: Text<'a>,
+    headers: &'a str,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record<'a> {
+    peer: IpAddr,
+    status: u16,
+    #[serde(borrow)]
+    texts: [Stored<'a>; 5],
+}
+
+impl<'a> Logged<'a> {
+    #[inline]
+    pub(super) fn decode(payload: &'a [u8], texts: &'a Texts, owner: usize) -> Result<Self> {
+        let record: Record = postcard::from_bytes(payload)?;
+        let text = |index: usize| texts.get(owner, record.texts[index]);
+        Ok(Self {
+            peer: record.peer,
+            status: record.status,
+            method: text(0).text,
+            target: text(1),
+            host: text(2).text,
+            agent: text(3),
+            headers: text(4).text,
+        })
+    }
+
+    /// The headers that were asked for, but for the host and the user agent.
+    pub fn headers(&self) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
+        headers(self.headers)
+    }
+}
+
+fn headers(packed: &str) -> impl Iterator<Item = (&str, &str)> {
+    let mut parts = packed.split_terminator('\0');
+    std::iter::from_fn(move || parts.next().zip(parts.next()))
+}
+
+/// The formats to try on each line.
+pub struct Formats {
+    templates: Vec<Template>,
+    wanted: Vec<String>,
+}
+
+impl Formats {
+    /// `wanted` names the headers to keep, in lower case.
+    pub fn new(custom: Option<&str>, mut wanted: Vec<String>) -> Result<Self> {
+        const KNOWN: [&str; 8] = [
+            "auto", "common", "combined", "haproxy", "json", "caddy", "traefik", "envoy",
+        ];
+        wanted.push(FORWARDED_FOR.to_owned());
+        let templates = match custom.filter(|name| !KNOWN.contains(name)) {
+            Some(format) => vec![Template::custom(format, &wanted)?],
+            None => Template::usual(&wanted),
+        };
+        Ok(Self { templates, wanted })
+    }
+
+    /// Tries `last`, which worked on the line before, and then every other way.
+    #[inline]
+    fn read(
+        &self,
+        line: &str,
+        last: &mut (usize, usize),
+        entry: &mut Entry,
+    ) -> Option<(u64, IpAddr)> {
+        let mut attempt = |(prefix, format): (usize, usize)| {
+            let line = match prefix {
+                0 => line,
+                _ => line.split_once(PREFIX_ENDS[prefix])?.1,
+            };
+            entry.clear();
+            match self.templates.get(format) {
+                Some(template) => template.read(line, entry)?,
+                None => json::read(line, &self.wanted, entry)?,
+            }
+            entry.finish()
+        };
+        attempt(*last).or_else(|| {
+            let formats = |prefix| (0..=self.templates.len()).map(move |format| (prefix, format));
+            let mut ways = (0..PREFIX_ENDS.len()).flat_map(formats);
+            ways.find_map(|way| attempt(way).inspect(|_| *last = way))
+        })
+    }
+}
+
+/// Hands out whole lines, a piece at a time.
+struct Pieces {
+    reader: Reader,
+    /// The unfinished line at the end of the last piece.
+    carried: Vec<u8>,
+    taken: usize,
+}
+
+impl Pieces {
+    /// Fills the start of `buffer`, and gives the piece's number and length.
+    fn next(&mut self, buffer: &mut Vec<u8>) -> Result<Option<(usize, usize)>> {
+        buffer.resize(PIECE, 0);
+        let mut filled = self.carried.len();
+        buffer[..filled].copy_from_slice(&self.carried);
+        while filled < PIECE {
+            match self.reader.read(&mut buffer[filled..])? {
+                0 => break,
+                read => filled += read,
+            }
+        }
+        let last_end = || memchr::memrchr(b'\n', buffer).or_else(|| memchr::memrchr(b'\r', buffer));
+        let length = (filled == PIECE)
+            .then(last_end)
+            .flatten()
+            .map_or(filled, |end| end + 1);
+        buffer[length..filled].clone_into(&mut self.carried);
+        self.taken += 1;
+        Ok((length > 0).then_some((self.taken, length)))
+    }
+}
+
+/// What one piece held besides its records.
+#[derive(Default)]
+struct Remains {
+    piece: usize,
+    lines: u64,
+    skipped: u64,
+    /// By line within the piece.
+    shown: Vec<(u64, String)>,
+}
+
+/// Adds a log to `spool`, with one thread for each dictionary.
+pub fn read(
+    reader: Reader,
+    formats: &Formats,
+    spool: &mut Spool,
+    texts: &mut Texts,
+) -> Result<Unread> {
+    let reader = encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(reader);
+    let pieces = Mutex::new(Pieces {
+        reader: Box::new(reader),
+        carried: Vec::new(),
+        // Later files come later among records of one time.
+        taken: spool.next_order(),
+    });
+    let spool = Mutex::new(spool);
+    let work = |owner: usize, dictionary: &mut Dictionary| -> Result<Vec<Remains>> {
+        let (mut buffer, mut batch, mut all) = (Vec::new(), Batch::default(), Vec::new());
+        loop {
+            let next = pieces
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .next(&mut buffer)?;
+            let Some((piece, length)) = next else {
+                return Ok(all);
+            };
+            let (text, _) = encoding_rs::UTF_8.decode_without_bom_handling(&buffer[..length]);
+            let mut remains = read_piece(&text, formats, dictionary, &mut batch);
+            // A thread's pieces come in order, so its first examples are all that can be shown.
+            if all
+                .iter()
+                .filter(|earlier: &&Remains| earlier.skipped > 0)
+                .nth(SHOWN_UNREAD)
+                .is_some()
+            {
+                remains.shown = Vec::new();
+            }
+            all.push(Remains { piece, ..remains });
+            if let Some(run) = batch.sorted(piece, owner) {
+                spool
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .add(run)?;
+            }
+        }
+    };
+    let jobs = texts
+        .0
+        .iter_mut()
+        .enumerate()
+        .map(|(owner, dictionary)| move || work(owner, dictionary));
+    let mut all: Vec<Remains> = super::in_parallel(jobs)?.into_iter().flatten().collect();
+    all.sort_by_key(|remains| remains.piece);
+    let (mut unread, mut lines) = (Unread::default(), 0);
+    for remains in all {
+        unread.count += remains.skipped;
+        unread.shown.extend(
+            remains
+                .shown
+                .into_iter()
+                .map(|(line, text)| (lines + line, text)),
+        );
+        lines += remains.lines;
+    }
+    Ok(unread)
+}
+
+fn read_piece(
+    text: &str,
+    formats: &Formats,
+    dictionary: &mut Dictionary,
+    batch: &mut Batch,
+) -> Remains {
+    let (mut entry, mut last, mut remains) = (Entry::default(), (0, 0), Remains::default());
+    for line in limiter_policy::text::lines(text) {
+        remains.lines += 1;
+        let line = line.text;
+        // A log that was truncated while open starts with a hole.
+        let line = line.trim_matches(['\0', ' ', '\t', '\u{feff}', '\u{1a}']);
+        if line.is_empty() {
+            continue;
+        }
+        let Some((time, peer)) = formats.read(line, &mut last, &mut entry) else {
+            remains.skipped += 1;
+            if remains.shown.len() < SHOWN_UNREAD {
+                remains.shown.push((remains.lines, excerpt(line)));
+            }
+            continue;
+        };
+        let texts = [
+            dictionary.store(&entry.method),
+            dictionary.store_varied(&entry.target),
+            dictionary.store(&entry.host),
+            dictionary.store(&entry.agent),
+            dictionary.store_varied(&entry.headers),
+        ];
+        batch.push(
+            time,
+            &Record {
+                peer,
+                status: entry.status,
+                texts,
+            },
+        );
+    }
+    remains
+}
+
+/// The start of a line, short of any query, which may hold a key.
+fn excerpt(line: &str) -> String {
+    let start: String = line.chars().take(100).take_while(|c| *c != '?').collect();
+    let more = if start.len() < line.len() { "…" } else { "" };
+    limiter_policy::text::printable(&start) + more
+}

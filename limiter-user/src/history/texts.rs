@@ -1,0 +1,99 @@
+//! Logs repeat their paths and user agents, so each is kept once and given a number.
+
+use indexmap::IndexSet;
+use serde::{Deserialize, Serialize};
+
+/// What one dictionary may take. Later texts travel with their records.
+const BUDGET: usize = 8 << 20;
+const OVERHEAD: usize = 48;
+
+#[derive(Default)]
+pub struct Dictionary {
+    texts: IndexSet<Box<str>, foldhash::fast::RandomState>,
+    bytes: usize,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Stored<'a> {
+    Known(u32),
+    Inline(&'a str),
+}
+
+impl Dictionary {
+    #[inline]
+    pub fn store<'a>(&mut self, text: &'a str) -> Stored<'a> {
+        self.store_within(text, BUDGET)
+    }
+
+    /// For a field that may never repeat, and must leave room for those that do.
+    #[inline]
+    pub fn store_varied<'a>(&mut self, text: &'a str) -> Stored<'a> {
+        self.store_within(text, BUDGET / 2)
+    }
+
+    #[inline]
+    fn store_within<'a>(&mut self, text: &'a str, budget: usize) -> Stored<'a> {
+        if text.is_empty() {
+            return Stored::Inline(text);
+        }
+        match self.texts.get_index_of(text) {
+            Some(index) => Stored::Known(index as u32),
+            None if self.bytes + text.len() > budget => Stored::Inline(text),
+            None => {
+                self.bytes += text.len() + OVERHEAD;
+                Stored::Known(self.texts.insert_full(text.into()).0 as u32)
+            }
+        }
+    }
+}
+
+/// The dictionaries of all the threads that read.
+#[derive(Default)]
+pub struct Texts(pub Vec<Dictionary>);
+
+impl Texts {
+    #[inline]
+    pub fn get<'a>(&'a self, owner: usize, stored: Stored<'a>) -> Text<'a> {
+        match stored {
+            Stored::Inline(text) => text.into(),
+            Stored::Known(index) => Text {
+                text: &self.0[owner].texts[index as usize],
+                number: Some(index as usize * self.0.len() + owner),
+            },
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Text<'a> {
+    pub text: &'a str,
+    number: Option<usize>,
+}
+
+impl<'a> From<&'a str> for Text<'a> {
+    fn from(text: &'a str) -> Self {
+        Self { text, number: None }
+    }
+}
+
+/// Remembers what was worked out from each numbered text.
+pub struct Memo<T>(Vec<Option<T>>);
+
+impl<T> Default for Memo<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T: Copy> Memo<T> {
+    #[inline]
+    pub fn get(&mut self, text: Text, work_out: impl FnOnce(&str) -> T) -> T {
+        let Some(number) = text.number else {
+            return work_out(text.text);
+        };
+        if self.0.len() <= number {
+            self.0.resize(number + 1, None);
+        }
+        *self.0[number].get_or_insert_with(|| work_out(text.text))
+    }
+}

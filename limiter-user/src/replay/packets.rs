@@ -1,0 +1,172 @@
+//! Runs captured frames through the packet decision.
+
+use std::cmp::Reverse;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use foldhash::HashMap;
+use indicatif::ProgressBar;
+use limiter_common::decision::{Reason, Verdict};
+use limiter_common::packet::{Kind, Packet};
+use limiter_http::Caller;
+use limiter_policy::compile::Simulator;
+use limiter_policy::text::series;
+use limiter_policy::{AddressSet, Lists, Mode, Per, Policy, Tier};
+
+use super::tally::{Event, Outcome, Tally};
+use crate::history::{History, Time, headers};
+
+/// The addresses whose packets are the host's own, where the capture does not say.
+#[derive(Default)]
+pub struct Host {
+    addresses: AddressSet,
+    all_inbound: bool,
+    /// Those that were guessed.
+    guessed: Vec<IpAddr>,
+}
+
+impl Host {
+    /// Without `--host`, takes for each family the address that most packets involve, if it both
+    /// sends and receives. Of two that tie, the host is the one that was called first.
+    pub fn of(history: &History) -> Result<Self> {
+        #[derive(Default)]
+        struct Part {
+            sent: u64,
+            received: u64,
+            first_called: Option<u64>,
+        }
+
+        let options = &history.options;
+        if options.all_inbound || !options.host.is_empty() {
+            let addresses = options.host.iter().copied().collect();
+            return Ok(Self {
+                addresses,
+                all_inbound: options.all_inbound,
+                guessed: Vec::new(),
+            });
+        }
+        let (mut parts, mut number) = (HashMap::<IpAddr, Part>::default(), 0);
+        history.each_packet(&ProgressBar::hidden(), |_, frame, outbound| {
+            if let Some(packet) = headers(frame).filter(|_| outbound.is_none()) {
+                number += 1;
+                // A sender that nobody has called is not kept, so a spoofed flood takes no room.
+                parts
+                    .entry(packet.source.into())
+                    .and_modify(|part| part.sent += 1);
+                let called = parts.entry(packet.destination.into()).or_default();
+                called.received += 1;
+                called.first_called.get_or_insert(number);
+            }
+        })?;
+        let busiest = |v4: bool| {
+            let family = parts.iter().filter(|(address, _)| address.is_ipv4() == v4);
+            let (address, part) = family
+                .max_by_key(|(_, part)| (part.sent + part.received, Reverse(part.first_called)))?;
+            (part.sent > 0).then_some(*address)
+        };
+        let guessed: Vec<IpAddr> = [true, false].into_iter().filter_map(busiest).collect();
+        Ok(Self {
+            addresses: guessed.iter().map(|address| (*address).into()).collect(),
+            all_inbound: false,
+            guessed,
+        })
+    }
+
+    fn sent(&self, packet: &Packet, outbound: Option<bool>) -> bool {
+        !self.all_inbound
+            && (outbound == Some(true) || self.addresses.contains(packet.source.into()))
+    }
+}
+
+/// Gives `visit` each IP packet that arrives, with its verdict. Observing rules refuse too.
+pub fn each_verdict(
+    history: &History,
+    host: &Host,
+    (policy, lists): (&Policy, &Lists),
+    progress: &ProgressBar,
+    mut visit: impl FnMut(Time, &Packet, Verdict),
+) -> Result<Simulator> {
+    let mut policy = Policy {
+        mode: Mode::Enforce,
+        ..policy.clone()
+    };
+    policy
+        .packet
+        .iter_mut()
+        .for_each(|rule| rule.mode = Mode::Enforce);
+    let mut simulator = Simulator::new(&policy, lists)?;
+    history.each_packet(progress, |time, frame, outbound| {
+        let Some(packet) = headers(frame) else { return };
+        let now = Duration::from_nanos(time.steady);
+        if host.sent(&packet, outbound) {
+            simulator.egress(frame, now);
+        } else if let Some(verdict) = simulator.ingress(frame, now) {
+            visit(time, &packet, verdict);
+        }
+    })?;
+    Ok(simulator)
+}
+
+pub fn replay(
+    history: &History,
+    host: &Host,
+    policy: &Policy,
+    lists: &Lists,
+    progress: &ProgressBar,
+) -> Result<Outcome> {
+    let mut tally = Tally::new(
+        Tier::Packet,
+        policy.packet.iter().map(|rule| &rule.name),
+        history.span(),
+    );
+    let simulator = each_verdict(
+        history,
+        host,
+        (policy, lists),
+        progress,
+        |time, packet, verdict| {
+            let event = Event {
+                utc: time.utc,
+                client: packet.source.into(),
+                agent: "",
+                crawler: false,
+            };
+            tally.count(
+                event,
+                !verdict.reason.passes(),
+                verdict.reason == Reason::Denied,
+            );
+            if verdict.reason == Reason::Refused {
+                let rule = usize::from(verdict.table_slot);
+                let caller = match policy.packet[rule].per {
+                    Per::Address(prefix) | Per::Subnet(prefix) => {
+                        Caller::of_address(event.client, prefix)
+                    }
+                    Per::Total => Caller::EVERYONE,
+                };
+                let kind = verdict.traffic.name();
+                match packet.kind {
+                    Kind::Tcp | Kind::Udp => tally.refuse(
+                        rule,
+                        event,
+                        caller,
+                        &format!("{kind} to port {}", packet.destination_port),
+                    ),
+                    _ => tally.refuse(rule, event, caller, kind),
+                }
+            }
+        },
+    )?;
+    let mut outcome = tally.finish();
+    for (rule, counts) in outcome.rules.iter_mut().zip(&simulator.counters().rules) {
+        rule.admitted = counts.admitted;
+    }
+    if !host.guessed.is_empty() {
+        outcome.notes.push(format!(
+            "The protected host was taken to be {}, whose own packets no rule counts. --host names another, and --all-inbound none.",
+            series(&host.guessed, "and")
+        ));
+    }
+    Ok(outcome)
+}

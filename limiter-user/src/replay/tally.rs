@@ -1,0 +1,319 @@
+//! Counts a replay's verdicts, for either tier: who was refused, when, and doing what.
+
+use std::cmp::Reverse;
+use std::net::IpAddr;
+
+use foldhash::HashMap;
+use jiff::Timestamp;
+use limiter_http::Caller;
+use limiter_policy::{Prefix, Tier};
+use serde::Serialize;
+
+use crate::history::{SECOND, timestamp};
+
+const SHOWN: usize = 10;
+/// Fewer events than this never make a caller heavy.
+const HEAVY: u64 = 10;
+const LONGEST_TEXT: usize = 200;
+const MOST_PERIODS: u64 = 60;
+
+/// One request or packet.
+#[derive(Clone, Copy)]
+pub struct Event<'a> {
+    pub utc: u64,
+    pub client: IpAddr,
+    /// Empty for a packet.
+    pub agent: &'a str,
+    pub crawler: bool,
+}
+
+/// What a replay found for one tier.
+#[derive(Serialize)]
+pub struct Outcome {
+    pub tier: Tier,
+    pub events: u64,
+    pub refused: u64,
+    /// Of the refused, those that `deny` named.
+    pub denied: u64,
+    pub callers: u64,
+    pub callers_refused: u64,
+    pub crawler_requests: u64,
+    pub crawler_requests_refused: u64,
+    pub heaviest: Vec<Heavy>,
+    pub heavy_never_refused: Vec<Heavy>,
+    #[serde(skip)]
+    pub rules: Vec<RuleOutcome>,
+    #[serde(skip)]
+    pub notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Heavy {
+    pub caller: String,
+    pub events: u64,
+    pub user_agent: String,
+}
+
+#[derive(Clone, Serialize)]
+pub struct RuleOutcome {
+    pub name: String,
+    pub tier: Tier,
+    pub admitted: u64,
+    pub refused: u64,
+    pub callers_refused: u64,
+    /// The most refused.
+    pub callers: Vec<Refused>,
+    /// Refusals in equal periods, from the first record to the last.
+    pub timeline: Timeline,
+    /// For packets, protocols and ports.
+    pub paths: Vec<Share>,
+    pub user_agents: Vec<Share>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Refused {
+    pub caller: String,
+    pub refused: u64,
+    pub first: Timestamp,
+    pub last: Timestamp,
+    pub user_agent: String,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Share {
+    pub name: String,
+    pub refused: u64,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Timeline {
+    pub start: Timestamp,
+    pub period_seconds: u64,
+    pub refused: Vec<u64>,
+}
+
+pub struct Tally {
+    outcome: Outcome,
+    start: u64,
+    period: u64,
+    periods: usize,
+    callers: HashMap<Caller, Activity>,
+    rules: Vec<RuleTally>,
+}
+
+#[derive(Default)]
+struct Activity {
+    events: u64,
+    refused: bool,
+    agent: Box<str>,
+}
+
+#[derive(Default)]
+struct RuleTally {
+    name: String,
+    admitted: u64,
+    callers: HashMap<Caller, Spell>,
+    timeline: Vec<u64>,
+    paths: Commonest,
+    agents: Commonest,
+}
+
+struct Spell {
+    refused: u64,
+    first: u64,
+    last: u64,
+    agent: Box<str>,
+}
+
+impl Tally {
+    pub fn new<'a>(
+        tier: Tier,
+        rules: impl Iterator<Item = &'a String>,
+        (first, last): (u64, u64),
+    ) -> Self {
+        const PERIODS: [u64; 10] = [1, 5, 15, 60, 300, 900, 1800, 3600, 10_800, 21_600];
+        let least = (last - first) / SECOND / MOST_PERIODS + 1;
+        let seconds = PERIODS.into_iter().find(|period| *period >= least);
+        let period = seconds.unwrap_or(least.next_multiple_of(86_400)) * SECOND;
+        let start = first - first % period;
+        Self {
+            outcome: Outcome {
+                tier,
+                events: 0,
+                refused: 0,
+                denied: 0,
+                callers: 0,
+                callers_refused: 0,
+                crawler_requests: 0,
+                crawler_requests_refused: 0,
+                heaviest: Vec::new(),
+                heavy_never_refused: Vec::new(),
+                rules: Vec::new(),
+                notes: Vec::new(),
+            },
+            start,
+            period,
+            periods: ((last - start) / period + 1) as usize,
+            callers: HashMap::default(),
+            rules: rules
+                .map(|name| RuleTally {
+                    name: name.clone(),
+                    ..Default::default()
+                })
+                .collect(),
+        }
+    }
+
+    /// Counts an event once, whatever the rules said.
+    #[inline]
+    pub fn count(&mut self, event: Event, refused: bool, denied: bool) {
+        let outcome = &mut self.outcome;
+        outcome.events += 1;
+        outcome.refused += u64::from(refused);
+        outcome.denied += u64::from(denied);
+        outcome.crawler_requests += u64::from(event.crawler);
+        outcome.crawler_requests_refused += u64::from(event.crawler && refused);
+        let activity = self
+            .callers
+            .entry(Caller::of_address(event.client, Prefix::ADDRESS))
+            .or_default();
+        activity.events += 1;
+        activity.refused |= refused;
+        if activity.events == HEAVY {
+            activity.agent = cut(event.agent).into();
+        }
+    }
+
+    #[inline]
+    pub fn admit(&mut self, rule: usize) {
+        self.rules[rule].admitted += 1;
+    }
+
+    /// `caller` owns the bucket that was empty.
+    pub fn refuse(&mut self, rule: usize, event: Event, caller: Caller, path: &str) {
+        let rule = &mut self.rules[rule];
+        let caller = match caller {
+            Caller::EVERYONE => Caller::of_address(event.client, Prefix::ADDRESS),
+            caller => caller,
+        };
+        let spell = rule.callers.entry(caller).or_insert_with(|| Spell {
+            refused: 0,
+            first: event.utc,
+            last: event.utc,
+            agent: cut(event.agent).into(),
+        });
+        spell.refused += 1;
+        spell.last = event.utc;
+        rule.timeline.resize(self.periods, 0);
+        rule.timeline[((event.utc - self.start) / self.period) as usize] += 1;
+        rule.paths.add(cut(path));
+        rule.agents.add(cut(event.agent));
+    }
+
+    pub fn finish(self) -> Outcome {
+        let heaviest = |wanted: fn(&Activity) -> bool| {
+            let callers = self
+                .callers
+                .iter()
+                .filter(|(_, activity)| activity.events >= HEAVY && wanted(activity));
+            let heavy = |(caller, activity): (&Caller, &Activity)| Heavy {
+                caller: caller.to_string(),
+                events: activity.events,
+                user_agent: activity.agent.to_string(),
+            };
+            top(callers, SHOWN, |activity| activity.events)
+                .into_iter()
+                .map(heavy)
+                .collect()
+        };
+        let refused = |(caller, spell): (&Caller, &Spell)| Refused {
+            caller: caller.to_string(),
+            refused: spell.refused,
+            first: timestamp(spell.first),
+            last: timestamp(spell.last),
+            user_agent: spell.agent.to_string(),
+        };
+        let rule = |rule: RuleTally| RuleOutcome {
+            name: rule.name,
+            tier: self.outcome.tier,
+            admitted: rule.admitted,
+            refused: rule.timeline.iter().sum(),
+            callers_refused: rule.callers.len() as u64,
+            callers: top(&rule.callers, SHOWN, |spell| spell.refused)
+                .into_iter()
+                .map(refused)
+                .collect(),
+            timeline: Timeline {
+                start: timestamp(self.start),
+                period_seconds: self.period / SECOND,
+                refused: rule.timeline,
+            },
+            paths: rule.paths.shares(),
+            user_agents: rule.agents.shares(),
+        };
+        Outcome {
+            callers: self.callers.len() as u64,
+            callers_refused: self
+                .callers
+                .values()
+                .filter(|activity| activity.refused)
+                .count() as u64,
+            heaviest: heaviest(|_| true),
+            heavy_never_refused: heaviest(|activity| !activity.refused),
+            rules: self.rules.into_iter().map(rule).collect(),
+            ..self.outcome
+        }
+    }
+}
+
+fn cut(text: &str) -> &str {
+    &text[..text.floor_char_boundary(LONGEST_TEXT)]
+}
+
+/// The `most` entries of the highest score, best first. Their keys settle ties.
+pub fn top<'a, K: Ord, V>(
+    entries: impl IntoIterator<Item = (&'a K, &'a V)>,
+    most: usize,
+    score: impl Fn(&V) -> u64,
+) -> Vec<(&'a K, &'a V)> {
+    let mut entries: Vec<_> = entries.into_iter().collect();
+    let rank = |&(key, value): &(&'a K, &'a V)| (Reverse(score(value)), key);
+    if entries.len() > most {
+        entries.select_nth_unstable_by_key(most, rank);
+        entries.truncate(most);
+    }
+    entries.sort_unstable_by_key(rank);
+    entries
+}
+
+/// Counts texts in bounded memory. When it is full the rarer half is forgotten, so counts may be
+/// low, though only where there are very many different texts.
+#[derive(Default)]
+struct Commonest(HashMap<Box<str>, u64>);
+
+impl Commonest {
+    const MOST: usize = 20_000;
+
+    fn add(&mut self, text: &str) {
+        if let Some(count) = self.0.get_mut(text) {
+            *count += 1;
+        } else if !text.is_empty() {
+            if self.0.len() == Self::MOST {
+                let mut counts: Vec<u64> = self.0.values().copied().collect();
+                let (_, &mut median, _) = counts.select_nth_unstable(Self::MOST / 2);
+                self.0.retain(|_, count| *count > median);
+            }
+            self.0.insert(text.into(), 1);
+        }
+    }
+
+    fn shares(&self) -> Vec<Share> {
+        let commonest = top(&self.0, SHOWN, |count| *count).into_iter();
+        commonest
+            .map(|(name, &refused)| Share {
+                name: name.to_string(),
+                refused,
+            })
+            .collect()
+    }
+}

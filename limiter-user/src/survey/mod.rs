@@ -1,0 +1,275 @@
+//! What advice is made from: each caller's demand, whether it was read from files or seen live.
+
+pub mod demand;
+mod distinct;
+pub mod kinds;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use demand::{Demand, Follower};
+use distinct::Distinct;
+use foldhash::HashMap;
+use indexmap::IndexMap;
+use kinds::{STATIC_PATHS, crawler_name};
+use limiter_common::decision::Reason;
+use limiter_common::traffic::Traffic;
+use limiter_http::Caller;
+use limiter_policy::{Prefix, Tier};
+use serde::{Deserialize, Serialize};
+
+use crate::history::Time;
+
+/// Anyone can invent a crawler's name.
+const MOST_CRAWLERS: usize = 256;
+
+/// Traffic that one rule could count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stream {
+    Requests,
+    /// Requests but for images and static files.
+    Pages,
+    Connections,
+    Udp,
+    Icmp,
+}
+
+impl Stream {
+    const ALL: [Self; 5] = [
+        Self::Requests,
+        Self::Pages,
+        Self::Connections,
+        Self::Udp,
+        Self::Icmp,
+    ];
+
+    pub fn traffic(self) -> Option<Traffic> {
+        match self {
+            Self::Requests | Self::Pages => None,
+            Self::Connections => Some(Traffic::TcpSyn),
+            Self::Udp => Some(Traffic::Udp),
+            Self::Icmp => Some(Traffic::Icmp),
+        }
+    }
+
+    pub fn event_name(self) -> &'static str {
+        match self {
+            Self::Requests | Self::Pages => "request",
+            Self::Connections => "connection attempt",
+            Self::Udp | Self::Icmp => "packet",
+        }
+    }
+
+    pub fn tier(self) -> Tier {
+        self.traffic().map_or(Tier::Http, |_| Tier::Packet)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Survey {
+    /// The first and the last event, in nanoseconds since 1970.
+    pub span: Option<(u64, u64)>,
+    pub streams: BTreeMap<Stream, Crowd>,
+    pub crawlers: BTreeMap<String, Crawler>,
+    /// Requests, by the pattern that would leave them out.
+    pub static_paths: BTreeMap<String, u64>,
+}
+
+/// The callers of one stream.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Crowd {
+    pub events: u64,
+    /// Events that were not seen, but that a sample stood for.
+    pub inferred: u64,
+    pub callers: HashMap<Caller, Demand>,
+    /// Every caller, once the lighter ones have been dropped from `callers`.
+    everyone: Option<Distinct>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Crawler {
+    /// Of all its addresses together.
+    pub demand: Demand,
+    pub addresses: Distinct,
+}
+
+impl Survey {
+    pub fn requests(&self) -> u64 {
+        self.streams
+            .get(&Stream::Requests)
+            .map_or(0, |crowd| crowd.events)
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        let spans = self.span.into_iter().chain(other.span);
+        self.span = spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        for (stream, crowd) in other.streams {
+            self.streams.entry(stream).or_default().merge(crowd);
+        }
+        for (name, crawler) in other.crawlers {
+            let known = self.crawlers.entry(name).or_default();
+            known.demand.merge(&crawler.demand);
+            known.addresses.merge(&crawler.addresses);
+        }
+        for (pattern, requests) in other.static_paths {
+            *self.static_paths.entry(pattern).or_default() += requests;
+        }
+    }
+}
+
+impl Crowd {
+    pub fn count(&self) -> u64 {
+        let held = self.callers.len() as u64;
+        self.everyone
+            .as_ref()
+            .map_or(held, |everyone| everyone.count().max(held))
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.events += other.events;
+        self.inferred += other.inferred;
+        if let Some(theirs) = &other.everyone {
+            self.everyone().merge(theirs);
+        }
+        for (caller, demand) in other.callers {
+            self.everyone
+                .iter_mut()
+                .for_each(|everyone| everyone.add(caller));
+            self.callers.entry(caller).or_default().merge(&demand);
+        }
+    }
+
+    fn everyone(&mut self) -> &mut Distinct {
+        self.everyone.get_or_insert_with(|| {
+            let mut everyone = Distinct::default();
+            self.callers.keys().for_each(|caller| everyone.add(*caller));
+            everyone
+        })
+    }
+}
+
+/// Makes a [`Survey`] from events, which come in order of time.
+#[derive(Default)]
+pub struct Surveyor {
+    streams: [Follower<Caller>; Stream::ALL.len()],
+    inferred: [u64; Stream::ALL.len()],
+    crawler_addresses: IndexMap<String, Distinct>,
+    crawlers: Follower<u8>,
+    static_paths: [u64; STATIC_PATHS.len()],
+    span: Option<(u64, u64)>,
+    now: u64,
+}
+
+impl Surveyor {
+    /// The number of the crawler that `agent` names, if it names one.
+    pub fn crawler(&mut self, agent: &str) -> Option<u8> {
+        let has_room = self.crawler_addresses.len() < MOST_CRAWLERS;
+        let entry = self.crawler_addresses.entry(crawler_name(agent)?);
+        let number = entry.index().try_into().ok()?;
+        if has_room {
+            entry.or_default();
+        }
+        Some(number)
+    }
+
+    /// `static_kind` is from [`kinds::static_kind`], and `crawler` from [`Surveyor::crawler`].
+    #[inline]
+    pub fn request(
+        &mut self,
+        time: Time,
+        client: IpAddr,
+        weight: u32,
+        static_kind: Option<u8>,
+        crawler: Option<u8>,
+    ) {
+        let caller = Caller::of_address(client, Prefix::ADDRESS);
+        self.add(Stream::Requests, time, caller, weight, crawler.is_some());
+        match static_kind {
+            Some(kind) => self.static_paths[usize::from(kind)] += u64::from(weight),
+            None => self.add(Stream::Pages, time, caller, weight, crawler.is_some()),
+        }
+        if let Some(number) = crawler {
+            self.crawler_addresses[usize::from(number)].add(caller);
+            self.crawlers.add(number, time.steady, weight, true);
+        }
+    }
+
+    /// Takes the decision's word on a packet, and leaves out what no rule could count.
+    pub fn packet(
+        &mut self,
+        time: Time,
+        source: IpAddr,
+        weight: u32,
+        traffic: Traffic,
+        reason: Reason,
+    ) {
+        let countable = matches!(
+            reason,
+            Reason::Unmatched | Reason::Admitted | Reason::WouldRefuse | Reason::Refused
+        );
+        if let Some(stream) = Stream::ALL
+            .into_iter()
+            .find(|stream| countable && stream.traffic() == Some(traffic))
+        {
+            self.add(
+                stream,
+                time,
+                Caller::of_address(source, Prefix::ADDRESS),
+                weight,
+                false,
+            );
+        }
+    }
+
+    #[inline]
+    fn add(&mut self, stream: Stream, time: Time, caller: Caller, weight: u32, crawler: bool) {
+        self.streams[stream as usize].add(caller, time.steady, weight, crawler);
+        self.inferred[stream as usize] += u64::from(weight.saturating_sub(1));
+        self.span.get_or_insert((time.utc, time.utc)).1 = time.utc;
+        self.now = time.steady;
+    }
+
+    /// The survey since the last call. Of each stream, it goes on following `most` callers.
+    pub fn take(&mut self, most: usize) -> Survey {
+        let crowd = |stream: Stream| {
+            let callers = self.streams[stream as usize].take(self.now, most);
+            let crowd = Crowd {
+                events: callers.values().map(|demand| demand.events).sum(),
+                inferred: std::mem::take(&mut self.inferred[stream as usize]),
+                callers,
+                everyone: None,
+            };
+            (crowd.events > 0).then_some((stream, crowd))
+        };
+        let streams = Stream::ALL.into_iter().filter_map(crowd).collect();
+        let crawler = |(number, demand): (u8, Demand)| {
+            let (name, addresses) = self.crawler_addresses.get_index_mut(number.into())?;
+            Some((
+                name.clone(),
+                Crawler {
+                    demand,
+                    addresses: std::mem::take(addresses),
+                },
+            ))
+        };
+        let crawlers = self
+            .crawlers
+            .take(self.now, most)
+            .into_iter()
+            .filter_map(crawler)
+            .collect();
+        let static_paths = STATIC_PATHS
+            .into_iter()
+            .zip(std::mem::take(&mut self.static_paths));
+        Survey {
+            span: self.span.take(),
+            streams,
+            crawlers,
+            static_paths: static_paths
+                .filter(|(_, requests)| *requests > 0)
+                .map(|(pattern, requests)| (pattern.to_owned(), requests))
+                .collect(),
+        }
+    }
+}
