@@ -15,6 +15,8 @@ use super::{lab, nftables, protected, rule};
 use crate::report::{self, Target};
 
 const PORT: u16 = 5000;
+/// All that veth's ring holds.
+const BATCH: u64 = 256;
 const ROUNDS: usize = 7;
 const ROUND: Duration = Duration::from_millis(150);
 
@@ -46,15 +48,15 @@ impl Receiver {
         relay.attach("relay", &lab.client, "inlet")?;
 
         let others = napi_threads()?;
-        // GRO gives veth a NAPI context; the deferral does what a NIC's interrupt moderation does.
-        lab.host.sh("ethtool -K eth0 gro on
-            cd /sys/class/net/eth0
-            echo 200000 >gro_flush_timeout
-            echo 2 >napi_defer_hard_irqs
-            echo 1 >threaded");
+        // GRO gives veth a NAPI context even with no XDP program.
+        lab.host
+            .sh("ethtool -K eth0 gro on; echo 1 >/sys/class/net/eth0/threaded");
         let ours = napi_threads()?.into_iter().find(|it| !others.contains(it));
         let thread = ours.context("the kernel's NAPI threads cannot be seen from here")?;
-        pin_to_cpu(thread, *cpus().get(1).context("this needs two cores")?);
+        // It takes turns with the sender on one CPU, and as a batch task it does not cut in. On
+        // another CPU it would wake for every few frames and free them remotely, as no NIC's does.
+        pin_to_cpu(thread, cpus()[0]);
+        lab.host.sh(&format!("chrt --batch --pid 0 {thread}"));
         let sink = lab.host.run(|| UdpSocket::bind(V4.host_port(PORT)))?;
         Ok(Self {
             lab,
@@ -71,7 +73,14 @@ impl Receiver {
         // The flood's thread inherits its CPU from the one that starts it.
         let flood = self.sender.run(|| {
             pin_to_cpu(0, cpus()[0]);
-            Flood::start(&self.sender, next_frame)
+            let mut sent = 0;
+            Flood::start(&self.sender, move || {
+                sent += 1;
+                if sent % BATCH == 0 {
+                    thread::yield_now();
+                }
+                next_frame()
+            })
         });
         thread::sleep(ROUND);
         flood.stop();
