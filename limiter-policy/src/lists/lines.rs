@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::record::{Record, Role, resembles_address};
 use super::{BadLine, Sink};
-use crate::text::{Line, TextError, lines, parse_range, quoted};
+use crate::text::{Line, TextError, lines, parse_plain_v4, parse_range, quoted};
 
 /// A space comes last, and separates only an entry from the remarks after it.
 const DELIMITERS: [u8; 5] = *b",;\t| ";
@@ -43,6 +43,15 @@ pub(super) fn read(text: &str, sink: &mut Sink) -> Result<(), BadLine> {
     // A quoted cell may run over several lines, which then are not rows.
     let mut unread = text.len();
     for line in lines(text) {
+        let is_routine = previous.is_some()
+            && !table.has_rows
+            && line.onward.len() <= unread
+            && !line.is_unterminated();
+        if is_routine && let Some(range) = parse_plain_v4(line.text) {
+            sink.add(range).map_err(|fault| line.fault(fault))?;
+            previous = Some(line);
+            continue;
+        }
         let entry = line.entry();
         if line.onward.len() > unread || entry.trim_matches([',', '"', '|', '\t', ' ']).is_empty() {
             continue;

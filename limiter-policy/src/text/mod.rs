@@ -7,7 +7,7 @@ mod quantity;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-pub(crate) use address::{AddressRange, parse_range};
+pub(crate) use address::{AddressRange, parse_plain_v4, parse_range};
 pub use address::{format_addresses, format_prefix, parse_prefix, parse_prefixes};
 pub use lines::{Line, lines};
 pub use quantity::{

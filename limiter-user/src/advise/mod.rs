@@ -2,6 +2,7 @@
 
 mod analysis;
 mod crawlers;
+mod guess;
 mod plots;
 mod policy;
 mod report;
@@ -11,10 +12,9 @@ use std::time::Duration;
 
 use analysis::Analysis;
 use anyhow::{Context, Result};
-use indicatif::ProgressBar;
+use guess::UsualGuess;
 use jiff::Timestamp;
 use limiter_http::{Listing, RequestView};
-use limiter_policy::http::normal;
 use limiter_policy::text::counted;
 use limiter_policy::{Lists, Policy};
 use serde::Serialize;
@@ -23,12 +23,10 @@ use crate::document::percent;
 use crate::history::{History, Memo, SECOND, both, progress, timestamp};
 use crate::replay::packets::{Host, each_verdict};
 use crate::replay::requests::{self, View};
-use crate::replay::{Input, Outcome, Replay, top};
+use crate::replay::{Input, Replay, top};
 use crate::survey::kinds::static_kind;
 use crate::survey::{Crowd, Stream, Survey, Surveyor};
 
-/// What most guides suggest, to compare with.
-const USUAL_GUESS: &str = "[[http]]\nname = \"usual\"\nrate = \"10/s\"\nburst = 10";
 const DAY: Duration = Duration::from_secs(86_400);
 
 /// The user's policy, or an empty one. It says who the client is, and who is never limited.
@@ -64,41 +62,16 @@ pub struct StaticPath {
     pub requests: u64,
 }
 
-/// What `10/s` with a burst of 10 for each address would have refused.
-#[derive(Serialize)]
-pub struct UsualGuess {
-    pub refused: u64,
-    pub callers_refused: u64,
-    pub crawler_requests: u64,
-    pub crawler_requests_refused: u64,
-    pub refused_without_static_paths: u64,
-}
-
 impl Advice {
     pub fn from_history(history: &History, base: &Base) -> Result<Self> {
         let host = Host::of(history)?;
-        let (guess, survey) = both(
-            || replay_guess(history, base, ""),
+        let (usual_guess, survey) = both(
+            || UsualGuess::on(history, base),
             || survey(history, &host, base),
         )?;
         let mut advice = Self::from_survey(&survey, base)?;
         let recommended = Policy::parse(&advice.toml, Path::new("the recommended policy"))?;
-        let patterns: Vec<&str> = advice
-            .static_paths
-            .iter()
-            .map(|path| path.pattern.as_str())
-            .collect();
-        let (sparing, outcome) = both(
-            || replay_guess(history, base, &format!("\nexcept_paths = {patterns:?}")),
-            || Replay::as_written(history, &host, &recommended, &base.lists),
-        )?;
-        advice.usual_guess = guess.zip(sparing).map(|(guess, sparing)| UsualGuess {
-            refused: guess.rules[0].refused,
-            callers_refused: guess.rules[0].callers_refused,
-            crawler_requests: guess.crawler_requests,
-            crawler_requests_refused: guess.crawler_requests_refused,
-            refused_without_static_paths: sparing.rules[0].refused,
-        });
+        let outcome = Replay::as_written(history, &host, &recommended, &base.lists)?;
         advice.notes.extend(outcome.notes.iter().cloned());
         if history.requests.has_whole_seconds() {
             advice.notes.push(
@@ -108,6 +81,7 @@ impl Advice {
         Ok(Self {
             input: Some(Input::of(history)),
             outcome: Some(outcome),
+            usual_guess,
             ..advice
         })
     }
@@ -200,16 +174,12 @@ fn survey(history: &History, host: &Host, base: &Base) -> Result<Survey> {
         ..base.policy.clone()
     };
     let engine = requests::enforcing(&no_rules, &base.lists)?;
-    let (mut surveyor, mut paths, mut agents) =
-        (Surveyor::default(), Memo::default(), Memo::default());
+    let (mut surveyor, mut agents) = (Surveyor::default(), Memo::default());
     history.each_request(&progress, |time, logged| {
         let client = View::new(logged, engine.trust()).client();
         if engine.listing(client) == Listing::Unlisted {
-            let kind = paths.get(logged.target, |target| {
-                static_kind(&normal::path(target.as_bytes()))
-            });
             let crawler = agents.get(logged.agent, |agent| surveyor.crawler(agent));
-            surveyor.request(time, client, 1, kind, crawler);
+            surveyor.request(time, client, 1, static_kind(logged.target), crawler);
         }
     })?;
     let mut survey = surveyor.take(0);
@@ -232,21 +202,4 @@ fn survey(history: &History, host: &Host, base: &Base) -> Result<Survey> {
         survey.merge(surveyor.take(0));
     }
     Ok(survey)
-}
-
-/// Replays the usual guess, with `more` keys, in place of the user's rules.
-fn replay_guess(history: &History, base: &Base, more: &str) -> Result<Option<Outcome>> {
-    if history.requests.is_empty() {
-        return Ok(None);
-    }
-    let http = Policy::parse(
-        &format!("{USUAL_GUESS}{more}"),
-        Path::new("the usual guess"),
-    )?
-    .http;
-    let policy = Policy {
-        http,
-        ..base.policy.clone()
-    };
-    requests::replay(history, &policy, &base.lists, &ProgressBar::hidden()).map(Some)
 }

@@ -1,4 +1,4 @@
-//! Logs repeat their paths and user agents, so each is kept once and given a number.
+//! Logs repeat their user agents, so each is kept once and given a number.
 
 use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
@@ -22,23 +22,12 @@ pub enum Stored<'a> {
 impl Dictionary {
     #[inline]
     pub fn store<'a>(&mut self, text: &'a str) -> Stored<'a> {
-        self.store_within(text, BUDGET)
-    }
-
-    /// For a field that may never repeat, and must leave room for those that do.
-    #[inline]
-    pub fn store_varied<'a>(&mut self, text: &'a str) -> Stored<'a> {
-        self.store_within(text, BUDGET / 2)
-    }
-
-    #[inline]
-    fn store_within<'a>(&mut self, text: &'a str, budget: usize) -> Stored<'a> {
         if text.is_empty() {
             return Stored::Inline(text);
         }
         match self.texts.get_index_of(text) {
             Some(index) => Stored::Known(index as u32),
-            None if self.bytes + text.len() > budget => Stored::Inline(text),
+            None if self.bytes + text.len() > BUDGET => Stored::Inline(text),
             None => {
                 self.bytes += text.len() + OVERHEAD;
                 Stored::Known(self.texts.insert_full(text.into()).0 as u32)

@@ -81,15 +81,15 @@ impl RequestView for View<'_> {
     }
 
     fn method(&self) -> &[u8] {
-        self.logged.method.as_bytes()
+        self.logged.method
     }
 
     fn target(&self) -> &[u8] {
-        self.logged.target.text.as_bytes()
+        self.logged.target
     }
 
     fn host(&self) -> &[u8] {
-        self.logged.host.as_bytes()
+        self.logged.host
     }
 
     fn header(&self, name: &HeaderName) -> impl Iterator<Item = &[u8]> {
@@ -103,6 +103,16 @@ impl RequestView for View<'_> {
             .chain(others.map(|(_, value)| value))
             .map(str::as_bytes)
     }
+}
+
+/// Whether a rule refuses this request, which is then charged or refunded as it would have been.
+#[inline]
+pub fn is_limited(engine: &Engine, view: &View, time: Time, decision: &mut Decision) -> bool {
+    let mut limited = false;
+    decide(engine, view, time, decision, |decision| {
+        limited = decision.refusing().is_some()
+    });
+    limited
 }
 
 /// Decides on a request, shows the decision to `look`, and then refunds as its response would have.

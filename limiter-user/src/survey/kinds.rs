@@ -1,5 +1,7 @@
 //! What a request's path and user agent say about it.
 
+use limiter_policy::http::normal;
+
 /// Paths that browsers fetch by the dozen for each page, as the patterns that would leave them out.
 #[rustfmt::skip]
 pub const STATIC_PATHS: [&str; 29] = [
@@ -9,11 +11,16 @@ pub const STATIC_PATHS: [&str; 29] = [
     "*.svg", "*.ico", "*.woff", "*.woff2", "*.ttf", "*.otf", "*.eot", "*.webmanifest",
 ];
 
-/// The first of [`STATIC_PATHS`] that matches a path in normal form.
-pub fn static_kind(path: &[u8]) -> Option<u8> {
+/// The first of [`STATIC_PATHS`] that matches a request's target.
+pub fn static_kind(target: &[u8]) -> Option<u8> {
+    let path = normal::path(target);
+    // Comparing one byte first rules nearly every pattern out.
     let matches = |pattern: &&str| match pattern.as_bytes() {
-        [b'*', ending @ ..] => path.ends_with(ending),
-        [folder @ .., b'/', b'*'] => matches!(path.strip_prefix(folder), Some([] | [b'/', ..])),
+        [b'*', ending @ ..] => path.last() == ending.last() && path.ends_with(ending),
+        [folder @ .., b'/', b'*'] => {
+            path.get(1) == folder.get(1)
+                && matches!(path.strip_prefix(folder), Some([] | [b'/', ..]))
+        }
         _ => false,
     };
     STATIC_PATHS
@@ -38,6 +45,7 @@ pub fn crawler_name(agent: &str) -> Option<String> {
     const OTHERS: [&str; 5] = ["bot", "robot", "spider", "crawler", "cubot"];
     const LONGEST: usize = 40;
     let agent = agent.to_ascii_lowercase();
+    ENDINGS.iter().find(|ending| agent.contains(*ending))?;
     let words = agent.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '-' | '_'));
     let mut names = words.filter_map(|word| {
         let end = ENDINGS

@@ -28,34 +28,47 @@ const PREFIX_ENDS: [&str; 4] = ["", " stdout F ", ": ", " | "];
 pub struct Logged<'a> {
     pub peer: IpAddr,
     pub status: u16,
-    pub method: &'a str,
-    pub target: Text<'a>,
-    pub host: &'a str,
+    pub method: &'a [u8],
+    pub target: &'a [u8],
+    pub host: &'a [u8],
     pub agent: Text<'a>,
     headers: &'a str,
 }
 
+/// It is written with `&str` and read with `&[u8]`, which look alike in the spool.
 #[derive(Serialize, Deserialize)]
-struct Record<'a> {
+struct Record<'a, T> {
     peer: IpAddr,
     status: u16,
+    method: T,
+    target: T,
+    host: T,
+    headers: &'a str,
     #[serde(borrow)]
-    texts: [Stored<'a>; 5],
+    agent: Stored<'a>,
 }
 
 impl<'a> Logged<'a> {
     #[inline]
     pub(super) fn decode(payload: &'a [u8], texts: &'a Texts, owner: usize) -> Result<Self> {
-        let record: Record = postcard::from_bytes(payload)?;
-        let text = |index: usize| texts.get(owner, record.texts[index]);
+        let Record {
+            peer,
+            status,
+            method,
+            target,
+            host,
+            headers,
+            agent,
+        } = postcard::from_bytes(payload)?;
+        let agent = texts.get(owner, agent);
         Ok(Self {
-            peer: record.peer,
-            status: record.status,
-            method: text(0).text,
-            target: text(1),
-            host: text(2).text,
-            agent: text(3),
-            headers: text(4).text,
+            peer,
+            status,
+            method,
+            target,
+            host,
+            agent,
+            headers,
         })
     }
 
@@ -250,21 +263,16 @@ fn read_piece(
             }
             continue;
         };
-        let texts = [
-            dictionary.store(&entry.method),
-            dictionary.store_varied(&entry.target),
-            dictionary.store(&entry.host),
-            dictionary.store(&entry.agent),
-            dictionary.store_varied(&entry.headers),
-        ];
-        batch.push(
-            time,
-            &Record {
-                peer,
-                status: entry.status,
-                texts,
-            },
-        );
+        let record = Record::<&str> {
+            peer,
+            status: entry.status,
+            method: &entry.method,
+            target: &entry.target,
+            host: &entry.host,
+            headers: &entry.headers,
+            agent: dictionary.store(&entry.agent),
+        };
+        batch.push(time, &record);
     }
     remains
 }
