@@ -173,6 +173,8 @@ pub fn floods() -> Result<()> {
     ] {
         rig.against_textbook(name, trial, Target::AtLeast(target))?;
     }
+    let botnet = trial(&udp, 256, 1);
+    rig.against_textbook("256 sources, all over their limit", botnet, Target::None)?;
     let [one, two] = rig.compare([trial(&udp, 1, 1), trial(&udp, 1, 2)])?;
     let name = format!("ours, one source, two cores ÷ one: {two:.1} ÷ {one:.1} ns");
     report::ratio(&name, two / one, Target::AtMost(1.15));

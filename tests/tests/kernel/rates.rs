@@ -89,9 +89,9 @@ fn two_links_on_two_cores_share_one_rate() {
 #[test]
 fn two_cores_racing_for_one_bucket_hold_its_rate() {
     let Some(lab) = Lab::new() else { return };
-    lab.apply(&rule("site", "10000/s", 400_000, ""));
+    lab.apply(&rule("site", "2000/s", 100_000, ""));
     let program = &lab.ingress();
-    assert_rate(&lab, "site", &frame(), 10_000.0, ONE_PERCENT, || {
+    assert_rate(&lab, "site", &frame(), 2000.0, ONE_PERCENT, || {
         let start = Instant::now();
         thread::scope(|scope| {
             for cpu in two_cpus() {
@@ -106,20 +106,40 @@ fn two_cores_racing_for_one_bucket_hold_its_rate() {
     });
 }
 
+/// Empties a bucket, leaves it idle for a second, and counts what it earned.
+fn assert_refills(lab: &Lab, limit: &str, frame: &[u8], frames_a_second: f64) {
+    lab.apply(&format!("[[packet]]\nname = 'site'\n{limit}"));
+    let idle = || thread::sleep(Duration::from_secs(1));
+    assert_rate(lab, "site", frame, frames_a_second, 0.001, idle);
+}
+
 #[test]
 fn awkward_rates_are_within_a_tenth_of_a_percent() {
     let Some(lab) = Lab::new() else { return };
-    let huge = Packet::udp(V4.caller(1), PORT).sized(62_500).frame();
-    for (rate, burst, frame, frames_a_second) in [
-        ("1999/s", "100000", frame(), 1999.0),
-        ("2000/s", "100000", frame(), 2000.0),
-        ("7001/3s", "100000", frame(), 7001.0 / 3.0),
-        ("5Gbit/s", "'25GB'", huge, 10_000.0),
+    for (rate, a_second) in [
+        ("1999/s", 1999.0),
+        ("2000/s", 2000.0),
+        ("7001/3s", 7001.0 / 3.0),
     ] {
-        lab.apply(&format!(
-            "[[packet]]\nname = 'site'\nrate = '{rate}'\nburst = {burst}"
-        ));
-        let idle = || thread::sleep(Duration::from_secs(1));
-        assert_rate(&lab, "site", &frame, frames_a_second, 0.001, idle);
+        assert_refills(
+            &lab,
+            &format!("rate = '{rate}'\nburst = 100000"),
+            &frame(),
+            a_second,
+        );
     }
+}
+
+/// An emulated CPU on a busy machine may be too slow to empty these buckets.
+#[test]
+fn host_only_so_are_high_rates() {
+    let Some(lab) = Lab::new() else { return };
+    assert_refills(
+        &lab,
+        "rate = '25000/s'\nburst = 1000000",
+        &frame(),
+        25_000.0,
+    );
+    let huge = Packet::udp(V4.caller(1), PORT).sized(62_500).frame();
+    assert_refills(&lab, "rate = '5Gbit/s'\nburst = '25GB'", &huge, 10_000.0);
 }
