@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::decision::Reason;
+use crate::flood_clock::{FloodClock, LastRefusal};
 use crate::rules::{Rule, TABLE_SLOTS};
 use crate::samples::Sampler;
 
@@ -15,25 +17,37 @@ pub struct RuleCounts {
     pub crowded: u64,
 }
 
-/// Packets whose verdict no rule gave.
+/// Packets by the [`Reason`] for their verdict, in that type's order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct PacketCounts {
+    pub unmatched: u64,
+    pub admitted: u64,
     pub allowed: u64,
-    pub denied: u64,
-    pub would_deny: u64,
     pub replies: u64,
     pub housekeeping: u64,
-    /// Past its own budget, and then refused like any other packet.
-    pub housekeeping_refused: u64,
-    /// Later fragments of a datagram whose first was refused.
+    pub would_refuse: u64,
+    pub would_deny: u64,
+    pub refused: u64,
+    pub denied: u64,
     pub fragments_refused: u64,
-    pub unmatched: u64,
+    /// Those of the refused and denied that were housekeeping past its own budget.
+    pub housekeeping_refused: u64,
+}
+
+impl PacketCounts {
+    #[inline(always)]
+    pub fn of(&mut self, reason: Reason) -> &mut u64 {
+        let counts: &mut [u64; Reason::ALL.len() + 1] = bytemuck::must_cast_mut(self);
+        &mut counts[reason as usize]
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Counters {
+    pub clock: FloodClock,
+    pub last_refusal: LastRefusal,
     pub sampler: Sampler,
     pub packets: PacketCounts,
     /// By table slot.

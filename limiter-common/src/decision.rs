@@ -1,17 +1,23 @@
 //! The verdict on a packet. The kernel, `replay` and the tests all run this.
 
+use core::hint::cold_path;
+use core::ops::ControlFlow::{self, Break, Continue};
+
 use crate::bucket::Ticks;
 use crate::counters::Counters;
+use crate::flood_clock::LastRefusal;
 use crate::generation::Selection;
 use crate::machine::Machine;
 use crate::memory::{self, FirstFragment, Seconds};
 use crate::packet::{Frame, Housekeeping, Kind, Packet, parse};
 use crate::rate::Cost;
-use crate::rules::{MAX_RULES, Rule, RuleMask, RuleSet};
+use crate::rules::{Rule, RuleMask, RuleSet, TABLE_SLOTS};
 use crate::samples::Sample;
 use crate::standing::{Standing, standing};
 use crate::table::Room;
 use crate::traffic::Traffic;
+
+type Step<T = ()> = ControlFlow<(), T>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
@@ -57,7 +63,6 @@ pub struct Verdict {
     pub traffic: Traffic,
     /// The table slot of the rule that refused it, or of the last that would have.
     pub table_slot: u8,
-    pub charged: RuleMask,
 }
 
 /// Decides on a frame that arrives on `interface`, and counts it. `None` if it holds no IP.
@@ -68,38 +73,34 @@ pub fn ingress<M: Machine, F: Frame + ?Sized>(
     frame: &F,
     interface: impl FnOnce() -> u32,
 ) -> Option<Verdict> {
-    let mut packet = Packet::UNREAD;
+    let (mut packet, mut findings) = (Packet::UNREAD, Findings::NONE);
+    M::keep_in_memory(&mut packet);
+    M::keep_in_memory(&mut findings);
     if !parse(frame, &mut packet) {
         return None;
     }
-    let selection = machine.shared().generation.select(machine, interface);
+    findings.selection = machine.shared().generation.select(machine, interface);
     let mut case = Case {
         machine,
         counters,
         frame,
         packet: &packet,
-        selection,
-        now: Ticks(0),
-        verdict: Verdict {
-            reason: Reason::Unmatched,
-            traffic: memory::apparent_traffic(&packet),
-            table_slot: 0,
-            charged: RuleMask::NONE,
-        },
+        found: &mut findings,
     };
-    case.verdict.reason = case.decide();
+    let _ = case.decide();
     case.record();
-    Some(case.verdict)
+    Some(case.verdict())
 }
 
 /// Learns from a frame that the host sends. See [`memory::note_leaving`] for `is_connected`.
 #[inline(always)]
-pub fn egress<F: Frame + ?Sized>(
-    machine: &impl Machine,
+pub fn egress<M: Machine, F: Frame + ?Sized>(
+    machine: &M,
     frame: &F,
     is_connected: impl FnOnce() -> bool,
 ) {
     let mut packet = Packet::UNREAD;
+    M::keep_in_memory(&mut packet);
     if parse(frame, &mut packet) {
         let now = Seconds::at(machine.now());
         memory::note_leaving(machine.shared(), frame, &packet, is_connected, now);
@@ -111,15 +112,37 @@ struct Case<'a, M, F: ?Sized> {
     counters: &'a mut Counters,
     frame: &'a F,
     packet: &'a Packet,
+    found: &'a mut Findings,
+}
+
+/// What the steps of a decision leave for one another.
+struct Findings {
     selection: Selection,
-    /// Zero until it is needed: the clock costs more than all the rest of denying a packet.
+    /// Zero until it is needed: a denied packet does without the clock.
     now: Ticks,
-    verdict: Verdict,
+    /// Narrows, step by step, to the rules that the packet is charged to.
+    rules: RuleMask,
+    reason: Reason,
+    /// Whether a segment that looks like `tcp-stray` turned out to be `tcp`.
+    is_of_connection: bool,
+    table_slot: u8,
+}
+
+impl Findings {
+    const NONE: Self = Self {
+        selection: Selection::NONE,
+        now: Ticks(0),
+        rules: RuleMask::NONE,
+        reason: Reason::Unmatched,
+        is_of_connection: false,
+        table_slot: 0,
+    };
 }
 
 impl<M: Machine, F: Frame + ?Sized> Case<'_, M, F> {
+    /// A step that breaks has settled the packet.
     #[inline(always)]
-    fn decide(&mut self) -> Reason {
+    fn decide(&mut self) -> Step {
         let (machine, packet) = (self.machine, self.packet);
         let shared = machine.shared();
         if shared
@@ -127,168 +150,216 @@ impl<M: Machine, F: Frame + ?Sized> Case<'_, M, F> {
             .budgets
             .admit(machine, packet.housekeeping, packet.source)
         {
-            return Reason::Housekeeping;
+            return self.settle(Reason::Housekeeping);
         }
-
-        // With no rules selected the packet is still classified, to keep the records whole.
-        let slot = self.selection.rule_slot();
-        let Some(rules) = machine.rule_set(slot.unwrap_or(0)) else {
-            return Reason::Unmatched;
+        let Some(rules) = machine.rule_set(self.found.selection.rules_or_none()) else {
+            return self.settle(Reason::Unmatched);
         };
-        let (candidates, exemption) = match slot {
-            None => (RuleMask::NONE, Reason::Unmatched),
-            Some(_) => match standing(machine, self.selection, rules, packet.family, packet.source)
-            {
-                Standing::Ruled(candidates) => (candidates, Reason::Unmatched),
-                Standing::Allowed => (RuleMask::NONE, Reason::Allowed),
-                Standing::Denied if self.selection.observes() || rules.observes != 0 => {
-                    (RuleMask::NONE, Reason::WouldDeny)
-                }
-                Standing::Denied => return Reason::Denied,
-            },
-        };
-
-        self.now = machine.now();
-        let seconds = Seconds::at(self.now);
-        let first_fragment = match packet.kind {
-            Kind::LaterFragment => shared.memory.fragments.follow(shared, packet),
-            _ => None,
-        };
-        let mut reason = Reason::Admitted;
-        let owed = match first_fragment {
-            Some(FirstFragment::Passed(owed)) => owed & candidates,
-            Some(FirstFragment::Refused)
-                if !candidates.is_empty() && !self.selection.observes() =>
-            {
-                return Reason::FragmentRefused;
-            }
-            _ => {
-                let Some(traffic) = memory::classify(machine, self.frame, packet, seconds) else {
-                    return Reason::Reply;
-                };
-                self.verdict.traffic = traffic;
-                let matching = candidates & rules.matching(traffic, packet);
-                // Every rule is checked before any is charged, so a refusal costs no tokens.
-                let Some(owed) = self.check(rules, matching) else {
-                    return Reason::Refused;
-                };
-                if owed != matching {
-                    reason = Reason::WouldRefuse;
-                }
-                owed
-            }
-        };
-        memory::note_call(shared, packet, seconds);
-        if owed.is_empty() && reason == Reason::Admitted {
-            return exemption;
+        self.consult_lists(rules)?;
+        self.found.now = self.counters.clock.now(machine, rules.shares_clock != 0);
+        if !self.follows_first_fragment()? {
+            self.match_rules(rules)?;
+            self.repeat_refusal()?;
+            // Every rule is checked before any is charged, so a refusal costs no tokens.
+            self.found.rules.try_each(
+                #[inline(always)]
+                |only| self.check(rules.rule(only), only),
+            )?;
         }
-        self.charge(rules, owed);
-        reason
+        self.found.rules.try_each(
+            #[inline(always)]
+            |only| self.charge(rules.rule(only)),
+        )?;
+        memory::note_call(shared, packet, Seconds::at(self.found.now));
+        Continue(())
     }
 
-    /// The rules among `matching` that have a token for the packet; `None` if one refuses it.
     #[inline(always)]
-    fn check(&mut self, rules: &RuleSet, matching: RuleMask) -> Option<RuleMask> {
-        let (mut left, mut owed) = (matching, matching);
-        for _ in 0..MAX_RULES {
-            if left.is_empty() {
-                break;
-            }
-            let only = left.take_first();
-            let rule = rules.rule(only);
-            if self.has_token(rule) {
-                continue;
-            }
-            self.verdict.table_slot = rule.table_slot as u8;
-            if !rule.has(Rule::OBSERVES) && !self.selection.observes() {
-                self.counters.of(rule).refused += 1;
-                return None;
-            }
-            self.counters.of(rule).would_refuse += 1;
-            owed = owed & !only;
+    fn settle<T>(&mut self, reason: Reason) -> Step<T> {
+        self.found.reason = reason;
+        Break(())
+    }
+
+    /// A packet that passes whatever the rules say goes on all the same, to keep the records whole.
+    #[inline(always)]
+    fn consult_lists(&mut self, rules: &RuleSet) -> Step {
+        let (selection, packet) = (self.found.selection, self.packet);
+        if rules.listed == [0; 2] && selection.live_slot().is_none() {
+            self.found.rules = rules.by_class[0];
+            return Continue(());
         }
-        Some(owed)
+        match standing(self.machine, selection, rules, packet.family, packet.source) {
+            Standing::Ruled(rules) => self.found.rules = rules,
+            Standing::Allowed => self.found.reason = Reason::Allowed,
+            Standing::Denied if self.found.selection.observes() || rules.observes != 0 => {
+                self.found.reason = Reason::WouldDeny;
+            }
+            Standing::Denied => return self.settle(Reason::Denied),
+        }
+        Continue(())
+    }
+
+    #[inline(always)]
+    fn follows_first_fragment(&mut self) -> Step<bool> {
+        if self.packet.kind != Kind::LaterFragment {
+            return Continue(false);
+        }
+        cold_path();
+        let shared = self.machine.shared();
+        let is_limited = !self.found.rules.is_empty() && !self.found.selection.observes();
+        match shared.memory.fragments.follow(shared, self.packet) {
+            Some(FirstFragment::Passed(rules)) => {
+                self.found.rules = self.found.rules & rules;
+                Continue(true)
+            }
+            Some(FirstFragment::Refused) if is_limited => self.settle(Reason::FragmentRefused),
+            _ => Continue(false),
+        }
+    }
+
+    #[inline(always)]
+    fn match_rules(&mut self, rules: &RuleSet) -> Step {
+        let now = Seconds::at(self.found.now);
+        let Some(traffic) = memory::classify(self.machine, self.frame, self.packet, now) else {
+            self.found.rules = RuleMask::NONE;
+            return self.settle(Reason::Reply);
+        };
+        if traffic == Traffic::Tcp {
+            self.found.is_of_connection = true;
+        }
+        self.found.rules = self.found.rules & rules.matching(traffic, self.packet);
+        Continue(())
+    }
+
+    #[inline(always)]
+    fn repeat_refusal(&mut self) -> Step {
+        let (last, found) = (&self.counters.last_refusal, &mut *self.found);
+        if last.source != self.packet.source
+            || last.at != found.now
+            || last.matching != found.rules
+            || last.selection != found.selection
+            || found.rules.is_empty()
+        {
+            return Continue(());
+        }
+        found.table_slot = last.table_slot as u8;
+        self.counters.rules[usize::from(last.table_slot) % TABLE_SLOTS].refused += 1;
+        self.settle(Reason::Refused)
+    }
+
+    #[inline(always)]
+    fn check(&mut self, rule: &Rule, only: RuleMask) -> Step {
+        if self.has_token(rule) {
+            return Continue(());
+        }
+        self.found.table_slot = rule.table_slot as u8;
+        if rule.has(Rule::OBSERVES) || self.found.selection.observes() {
+            cold_path();
+            self.counters.of(rule).would_refuse += 1;
+            self.found.rules = self.found.rules & !only;
+            self.found.reason = Reason::WouldRefuse;
+            return Continue(());
+        }
+        self.counters.of(rule).refused += 1;
+        // A smaller packet might fit a rule of bytes, and an observing rule counts each packet.
+        if !rule.has(Rule::COUNTS_BYTES) && self.found.reason != Reason::WouldRefuse {
+            self.counters.last_refusal = LastRefusal {
+                at: self.found.now,
+                source: self.packet.source,
+                matching: self.found.rules,
+                selection: self.found.selection,
+                table_slot: rule.table_slot as u16,
+            };
+        }
+        self.settle(Reason::Refused)
     }
 
     #[inline(always)]
     fn has_token(&self, rule: &Rule) -> bool {
-        let Packet { family, source, .. } = *self.packet;
-        let Some((set, key)) = rule.bucket(self.machine, family, source) else {
+        let (machine, packet) = (self.machine, self.packet);
+        let Some((set, key)) = rule.bucket(machine, packet.family, packet.source) else {
             return true;
         };
-        let debt = set.full_at(key).after(self.now).0 + self.price(rule).0;
+        let (full_at, now) = (set.full_at(key), self.found.now);
+        let full_again = full_at.max(now).0 + self.price(rule).0;
         let capacity = rule.pace.capacity().0;
         // A known caller may overdraw a shared bucket by one more burst. It still pays, so the
         // rate stays a hard cap, but a spoofed flood cannot starve it.
-        debt <= capacity
+        full_again <= now.0 + capacity
             || (rule.has(Rule::SHARED)
-                && debt <= 2 * capacity
-                && memory::is_known(self.machine.shared(), family, source, Seconds::at(self.now)))
+                && full_again <= now.0 + 2 * capacity
+                && memory::is_known(
+                    machine.shared(),
+                    packet.family,
+                    packet.source,
+                    Seconds::at(now),
+                ))
     }
 
     #[inline(always)]
-    fn charge(&mut self, rules: &RuleSet, owed: RuleMask) {
-        self.verdict.charged = owed;
-        let mut left = owed;
-        for _ in 0..MAX_RULES {
-            if left.is_empty() {
-                break;
-            }
-            let rule = rules.rule(left.take_first());
-            let Packet { family, source, .. } = *self.packet;
-            if let Some((set, key)) = rule.bucket(self.machine, family, source) {
-                let room = set.charge::<M>(key, self.now, self.price(rule));
-                let counts = self.counters.of(rule);
-                counts.admitted += 1;
-                if room == Room::Crowded {
-                    counts.crowded += 1;
-                }
+    fn charge(&mut self, rule: &Rule) -> Step {
+        let packet = self.packet;
+        if let Some((set, key)) = rule.bucket(self.machine, packet.family, packet.source) {
+            let room = set.charge::<M>(key, self.found.now, self.price(rule));
+            let counts = self.counters.of(rule);
+            counts.admitted += 1;
+            if room == Room::Crowded {
+                counts.crowded += 1;
             }
         }
+        if self.found.reason == Reason::Unmatched {
+            self.found.reason = Reason::Admitted;
+        }
+        Continue(())
     }
 
     #[inline(always)]
     fn price(&self, rule: &Rule) -> Ticks {
-        match rule.has(Rule::COUNTS_BYTES) {
-            true => rule.pace.price(Cost(self.frame.bytes().into())),
-            false => rule.pace.event_price(),
+        if !rule.has(Rule::COUNTS_BYTES) {
+            return rule.pace.event_price();
+        }
+        cold_path();
+        rule.pace.price(Cost(self.frame.bytes().into()))
+    }
+
+    #[inline(always)]
+    fn verdict(&self) -> Verdict {
+        Verdict {
+            reason: self.found.reason,
+            traffic: match self.found.is_of_connection {
+                true => Traffic::Tcp,
+                false => memory::apparent_traffic(self.packet),
+            },
+            table_slot: self.found.table_slot,
         }
     }
 
-    /// The one place that counts what no rule counted, and that samples.
+    /// The one place that counts packets by their reason, and that samples them.
     #[inline(always)]
     fn record(&mut self) {
-        let (packet, verdict, shared) = (self.packet, self.verdict, self.machine.shared());
-        let counts = &mut self.counters.packets;
-        match verdict.reason {
-            Reason::Admitted | Reason::WouldRefuse | Reason::Refused => {}
-            Reason::Unmatched => counts.unmatched += 1,
-            Reason::Allowed => counts.allowed += 1,
-            Reason::Reply => counts.replies += 1,
-            Reason::Housekeeping => counts.housekeeping += 1,
-            Reason::WouldDeny => counts.would_deny += 1,
-            Reason::Denied => counts.denied += 1,
-            Reason::FragmentRefused => counts.fragments_refused += 1,
+        M::keep_in_memory(self.found);
+        let (packet, reason, shared) = (self.packet, self.found.reason, self.machine.shared());
+        *self.counters.packets.of(reason) += 1;
+        if packet.housekeeping != Housekeeping::None && !reason.passes() {
+            cold_path();
+            self.counters.packets.housekeeping_refused += 1;
         }
-        if packet.housekeeping != Housekeeping::None && !verdict.reason.passes() {
-            counts.housekeeping_refused += 1;
-        }
-
         if packet.is_fragment && packet.kind != Kind::LaterFragment {
-            let first = match verdict.reason.passes() {
-                true => FirstFragment::Passed(verdict.charged),
+            cold_path();
+            let first = match reason.passes() {
+                true => FirstFragment::Passed(self.found.rules),
                 false => FirstFragment::Refused,
             };
             shared.memory.fragments.note(shared, packet, first);
         }
-
-        if self.counters.sampler.is_due(self.now) {
-            let at = self.machine.now();
+        if self.counters.sampler.is_due(self.found.now) {
+            cold_path();
+            let (at, bytes, verdict) = (self.machine.now(), self.frame.bytes(), self.verdict());
             shared.samples.push::<M>(Sample {
                 at,
                 source: packet.source,
                 weight: self.counters.sampler.take(at),
-                bytes: self.frame.bytes(),
+                bytes,
                 source_port: packet.source_port,
                 destination_port: packet.destination_port,
                 protocol: packet.protocol,

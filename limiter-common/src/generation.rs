@@ -8,7 +8,7 @@
 //! The deadline is the high half of a time in ticks (steps of 67 ms), or zero if no change is on
 //! trial. Past it the confirmed selection holds again, so an undo needs no process.
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 
 use crate::bucket::Ticks;
 use crate::machine::Machine;
@@ -22,21 +22,25 @@ pub const TREE_SLOTS: u32 = 2 * SLOTS;
 pub const MAX_SPARED: usize = 16;
 
 /// ```text
-///    7       6       5       4      3   2   1   0
-/// | spares | observe | live | rules | live slot | rule slot |
+///      7        6       5      4   3       2      1   0
+/// | spares | observe | live | live slot | rules | rule slot |
 /// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
 pub struct Selection(u16);
 
 impl Selection {
-    const RULES: u16 = 1 << 4;
+    /// Refuses nothing.
+    pub const NONE: Self = Self(0);
+
+    const RULES: u16 = SLOTS as u16;
     const LIVE: u16 = 1 << 5;
     const OBSERVE: u16 = 1 << 6;
     const SPARES: u16 = 1 << 7;
 
     pub fn new(rule_slot: Option<u32>, live_slot: Option<u32>) -> Self {
         let rules = rule_slot.map_or(0, |slot| Self::RULES | (slot % SLOTS) as u16);
-        let live = live_slot.map_or(0, |slot| Self::LIVE | ((slot % SLOTS) as u16) << 2);
+        let live = live_slot.map_or(0, |slot| Self::LIVE | ((slot % SLOTS) as u16) << 3);
         Self(rules | live)
     }
 
@@ -50,10 +54,16 @@ impl Selection {
         (self.0 & Self::RULES != 0).then_some(u32::from(self.0) % SLOTS)
     }
 
+    /// The rule slot or, without one, [`SLOTS`], where the rule set is always empty.
+    #[inline(always)]
+    pub fn rules_or_none(self) -> u32 {
+        (u32::from(self.0) % (2 * SLOTS)) ^ SLOTS
+    }
+
     /// The tree slot of the live entries, if there are any.
     #[inline(always)]
     pub fn live_slot(self) -> Option<u32> {
-        (self.0 & Self::LIVE != 0).then_some(SLOTS + u32::from(self.0 >> 2) % SLOTS)
+        (self.0 & Self::LIVE != 0).then_some(SLOTS + u32::from(self.0 >> 3) % SLOTS)
     }
 
     /// The panic switch.
@@ -86,6 +96,7 @@ impl Generation {
         if word >> 32 == 0 {
             return Selection(word as u16);
         }
+        core::hint::cold_path();
         let on_trial = machine.now().0 >> 32 < word >> 32;
         let (selection, spared) = match on_trial {
             true => (Selection((word >> 16) as u16), &self.spared[1]),

@@ -10,6 +10,7 @@ pub mod address;
 pub mod bucket;
 pub mod counters;
 pub mod decision;
+pub mod flood_clock;
 pub mod generation;
 pub mod hash;
 pub mod machine;

@@ -44,10 +44,19 @@ pub trait Machine: Atomics {
     fn set(&self, table_slot: u32, index: u32) -> Option<&Set>;
     fn monotonic_nanos(&self) -> u64;
 
+    /// A number that is free to read, and changes at least every 10 ms.
+    fn scheduler_tick(&self) -> u64 {
+        self.monotonic_nanos()
+    }
+
     /// Whether this host has a connected TCP socket that `packet` would be delivered to.
     fn has_socket_for(&self, _packet: &Packet) -> bool {
         false
     }
+
+    /// Lets the kernel programs keep `value` on the stack. With BPF's ten registers, the compiler
+    /// would otherwise shuffle each of its fields at every branch.
+    fn keep_in_memory<T>(_value: &mut T) {}
 
     fn report(&self, _fault: Fault) {}
 

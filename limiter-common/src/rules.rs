@@ -1,5 +1,6 @@
 //! Packet rules, compiled so that finding those that match takes a few table reads.
 
+use core::ops::ControlFlow::{self, Continue};
 use core::ops::{BitAnd, BitOrAssign, Not};
 
 use bytemuck::{Pod, Zeroable};
@@ -38,12 +39,29 @@ impl RuleMask {
         self.0 == 0
     }
 
-    /// Removes the first rule, and gives a mask of it alone.
+    /// Calls `each` with a mask of each rule alone, until it breaks.
     #[inline(always)]
-    pub const fn take_first(&mut self) -> Self {
-        let first = self.0 & self.0.wrapping_neg();
-        self.0 ^= first;
-        Self(first)
+    pub fn try_each(self, mut each: impl FnMut(Self) -> ControlFlow<()>) -> ControlFlow<()> {
+        let mut left = self.0;
+        // The first is outside the loop, whose set-up most packets then never pay for.
+        macro_rules! next {
+            () => {
+                if left == 0 {
+                    return Continue(());
+                }
+                let first = left & left.wrapping_neg();
+                left ^= first;
+                each(Self(first))?;
+            };
+        }
+        next!();
+        if left != 0 {
+            core::hint::cold_path();
+        }
+        for _ in 1..MAX_RULES {
+            next!();
+        }
+        Continue(())
     }
 
     /// Where a mask's one rule is stored. BPF cannot count zeros, so rules are kept in the order
@@ -133,6 +151,7 @@ impl Rule {
         let key = machine.shared().secret.address(key);
         let set = machine.set(self.table_slot, key.below(self.sets));
         if set.is_none() {
+            core::hint::cold_path();
             machine.report(Fault::MissingTable {
                 slot: self.table_slot,
             });
@@ -148,11 +167,13 @@ pub struct RuleSet {
     /// The lists' tree, by [`Family`].
     pub roots: [Root; 2],
     /// Nonzero where the family has listed addresses. Otherwise all are of class 0.
-    pub listed: [u32; 2],
+    pub listed: [u16; 2],
     /// Nonzero if denied sources are only counted.
-    pub observes: u32,
+    pub observes: u16,
+    /// Nonzero if [`FloodClock`](crate::flood_clock::FloodClock) suits every rule.
+    pub shares_clock: u16,
     pub all: RuleMask,
-    pub by_traffic: [RuleMask; 8],
+    pub by_traffic: [RuleMask; 9],
     /// Indexed by [`RuleMask::place`].
     pub rules: [Rule; MAX_RULES],
     /// Names the policy and lists that this was compiled from. Only userspace reads it.

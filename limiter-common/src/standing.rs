@@ -60,8 +60,8 @@ pub fn standing(
     source: Address,
 ) -> Standing {
     let mut class = 0;
-    if let (Some(slot), 1..) = (selection.rule_slot(), rules.listed[family as usize]) {
-        let root = rules.roots[family as usize];
+    if rules.listed[family as usize] != 0 {
+        let (slot, root) = (selection.rules_or_none(), rules.roots[family as usize]);
         class = tree::find(machine, slot, root, family, source).unwrap_or(ALLOWED);
     }
     if class == ALLOWED {

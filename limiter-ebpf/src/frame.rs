@@ -2,7 +2,7 @@
 
 use aya_ebpf::helpers::bpf_xdp_get_buff_len;
 use aya_ebpf::programs::{TcContext, XdpContext};
-use limiter_common::packet::{Frame, Packet};
+use limiter_common::packet::Frame;
 
 pub struct Arriving<'a> {
     context: &'a XdpContext,
@@ -33,11 +33,6 @@ impl Frame for Arriving<'_> {
         // SAFETY: the context is the one that this program was called with.
         unsafe { bpf_xdp_get_buff_len(self.context.ctx) as u32 }
     }
-
-    #[inline(always)]
-    fn keep_in_memory(packet: &mut Packet) {
-        escape(packet);
-    }
 }
 
 pub struct Leaving<'a>(pub &'a TcContext);
@@ -53,11 +48,6 @@ impl Frame for Leaving<'_> {
     fn bytes(&self) -> u32 {
         self.0.len()
     }
-
-    #[inline(always)]
-    fn keep_in_memory(packet: &mut Packet) {
-        escape(packet);
-    }
 }
 
 /// # Safety
@@ -70,15 +60,12 @@ unsafe fn within<'a, const N: usize>(mut at: usize, end: usize) -> Option<&'a [u
     // SAFETY: the assembly moves a register to itself. (An empty one repeats a BTF line record.)
     unsafe { core::arch::asm!("{0} = {0}", inout(reg) at, options(pure, nomem, nostack)) };
     if at + N > end {
+        core::hint::cold_path();
         return None;
     }
     // SAFETY: the bytes lie in the buffer, and an array of bytes needs no alignment.
-    Some(unsafe { &*(at as *const [u8; N]) })
-}
-
-/// Makes the compiler assume that anything may read or write `packet` from now on.
-#[inline(always)]
-fn escape(packet: &mut Packet) {
-    // SAFETY: the assembly moves a register to itself.
-    unsafe { core::arch::asm!("{0} = {0}", in(reg) packet, options(nostack)) };
+    unsafe {
+        core::hint::assert_unchecked(at != 0);
+        Some(&*(at as *const [u8; N]))
+    }
 }

@@ -8,7 +8,7 @@ use aya_ebpf::bindings::{
     BPF_TCP_TIME_WAIT,
 };
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, PerCpuArray};
-use aya_ebpf::helpers::{bpf_ktime_get_ns, bpf_sk_release, bpf_skc_lookup_tcp};
+use aya_ebpf::helpers::{bpf_jiffies64, bpf_ktime_get_ns, bpf_sk_release, bpf_skc_lookup_tcp};
 use aya_ebpf::macros::btf_map;
 use limiter_common::address::Family;
 use limiter_common::counters::Counters;
@@ -27,7 +27,7 @@ const ANY_LENGTH: usize = MAPPED | BPF_F_INNER_MAP as usize;
 #[btf_map]
 static SHARED: Array<Shared, 1, MAPPED> = Array::new();
 #[btf_map]
-static RULES: Array<RuleSet, { SLOTS as usize }, MAPPED> = Array::new();
+static RULES: Array<RuleSet, { SLOTS as usize + 1 }, MAPPED> = Array::new();
 #[btf_map]
 static TREES: ArrayOfMaps<Array<Node, 1, ANY_LENGTH>, { TREE_SLOTS as usize }> = ArrayOfMaps::new();
 #[btf_map]
@@ -92,6 +92,18 @@ impl<C: EbpfContext> Machine for Kernel<'_, C> {
     fn monotonic_nanos(&self) -> u64 {
         // SAFETY: the helper takes no arguments.
         unsafe { bpf_ktime_get_ns() }
+    }
+
+    #[inline(always)]
+    fn scheduler_tick(&self) -> u64 {
+        // SAFETY: the helper takes no arguments. The verifier turns it into one load.
+        unsafe { bpf_jiffies64() }
+    }
+
+    #[inline(always)]
+    fn keep_in_memory<T>(value: &mut T) {
+        // SAFETY: the assembly moves a register to itself.
+        unsafe { core::arch::asm!("{0} = {0}", in(reg) value, options(nostack)) };
     }
 
     #[inline(always)]

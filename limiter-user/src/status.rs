@@ -47,6 +47,9 @@ pub struct RuleStatus {
 #[derive(Serialize)]
 #[serde(remote = "PacketCounts")]
 struct PacketCountsJson {
+    admitted: u64,
+    would_refuse: u64,
+    refused: u64,
     allowed: u64,
     denied: u64,
     would_deny: u64,

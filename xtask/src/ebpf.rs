@@ -53,6 +53,9 @@ impl Crate {
             "-Ctarget-cpu=v3".to_owned(),
             "-Cdebuginfo=2".to_owned(),
             "-Clink-arg=--btf".to_owned(),
+            // Without these, headers are read a byte at a time, and zeroing is a call to a loop.
+            "-Clink-arg=--cpu-features=+allows-misaligned-mem-access".to_owned(),
+            "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
             format!("-Clinker={}", toolchain.linker.display()),
         ];
         for (from, to) in renames {

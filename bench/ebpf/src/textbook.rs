@@ -24,6 +24,10 @@ struct Bucket {
     refilled_at: u64,
 }
 
+/// Puts the address on eight bytes: the verifier allows no misaligned store to the stack.
+#[repr(C, align(8))]
+struct AlignedKey(u32, Key<[u8; 16]>);
+
 #[map]
 static DENIED_V4: LpmTrie<[u8; 4], u8> = LpmTrie::with_max_entries(MOST_PREFIXES, 0);
 #[map]
@@ -53,7 +57,7 @@ fn decide(context: &XdpContext) -> Option<u32> {
         (listed.is_some(), u32::from_ne_bytes(source).into())
     } else if ether_type == EtherType::Ipv6 as u16 {
         let source = header::<Ipv6Hdr>(context, EthHdr::LEN)?.src_addr;
-        let listed = DENIED_V6.get(Key::new(128, source));
+        let listed = DENIED_V6.get(&AlignedKey(0, Key::new(128, source)).1);
         (listed.is_some(), u64::from_ne_bytes(*source.first_chunk()?))
     } else {
         return None;

@@ -22,11 +22,14 @@ pub struct Budgets([[Word; LANES]; 3]);
 impl Budgets {
     #[inline(always)]
     pub fn admit<M: Machine>(&self, machine: &M, kind: Housekeeping, source: Address) -> bool {
+        if kind == Housekeeping::None {
+            return false;
+        }
+        core::hint::cold_path();
         let lanes = match kind {
-            Housekeeping::None => return false,
             Housekeeping::Neighbours => &self.0[0],
             Housekeeping::Dhcp => &self.0[1],
-            Housekeeping::PathMtu => &self.0[2],
+            _ => &self.0[2],
         };
         let now = machine.now();
         let full_at = machine.shared().secret.address(source).pick(lanes);

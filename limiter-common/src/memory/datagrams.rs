@@ -5,10 +5,9 @@
 //! Calls alone mark nothing: otherwise a flood at random ports would mark them all.
 
 use bytemuck::Zeroable;
-use network_types::ip::IpProto;
 
 use super::records::{Record, Records, Seconds};
-use super::{Flow, make_known};
+use super::{Flow, UDP, make_known};
 use crate::machine::Shared;
 use crate::word::Word;
 
@@ -39,10 +38,16 @@ pub struct Datagrams {
 impl Datagrams {
     #[inline(always)]
     fn service(&self, protocol: u8, port: u16) -> &Word {
-        match protocol == IpProto::Udp as u8 {
+        match protocol == UDP {
             true => &self.services[usize::from(port)],
             false => &self.services[(1 << 16) + usize::from(protocol)],
         }
+    }
+
+    /// False for a served or unused port, to which nothing is a reply.
+    #[inline(always)]
+    pub fn has_begun(&self, protocol: u8, port: u16) -> bool {
+        self.service(protocol, port).get() == HAS_BEGUN
     }
 
     #[inline(always)]
@@ -57,8 +62,7 @@ impl Datagrams {
 #[inline(always)]
 pub fn is_reply(shared: &Shared, flow: &Flow, now: Seconds) -> bool {
     let tables = &shared.memory.datagrams;
-    // This spares a flood at a served or unused port the lookup.
-    if tables.service(flow.protocol, flow.local_port).get() != HAS_BEGUN {
+    if !tables.has_begun(flow.protocol, flow.local_port) {
         return false;
     }
     let key = flow.key(shared);

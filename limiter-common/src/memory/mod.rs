@@ -11,6 +11,7 @@ mod tcp;
 
 use bytemuck::Zeroable;
 pub use fragments::FirstFragment;
+use network_types::ip::IpProto;
 pub use records::Seconds;
 pub use tcp::Opener;
 
@@ -24,7 +25,8 @@ use records::Records;
 
 /// About an hour.
 const KNOWN_FOR: u32 = 3400;
-const TCP: u8 = network_types::ip::IpProto::Tcp as u8;
+const TCP: u8 = IpProto::Tcp as u8;
+const UDP: u8 = IpProto::Udp as u8;
 
 #[derive(Zeroable)]
 #[repr(C)]
@@ -148,10 +150,21 @@ pub fn classify<F: Frame + ?Sized>(
     now: Seconds,
 ) -> Option<Traffic> {
     let shared = machine.shared();
+    // The two commonest floods come first, and read no more of the packet than they must.
+    if packet.kind == Kind::Udp
+        && !shared
+            .memory
+            .datagrams
+            .has_begun(UDP, packet.destination_port)
+    {
+        return Some(Traffic::Udp);
+    }
+    if packet.tcp_flags.opens() {
+        return Some(Traffic::TcpSyn);
+    }
     let flow = Flow::arriving(packet);
     let is_reply = match packet.kind {
         Kind::Udp | Kind::Other => datagrams::is_reply(shared, &flow, now),
-        Kind::Tcp if packet.tcp_flags.opens() => false,
         Kind::Tcp => match tcp::arriving(machine, &flow, packet, now) {
             Some(Opener::Remote) => return Some(Traffic::Tcp),
             opener => opener.is_some(),

@@ -12,10 +12,6 @@ pub trait Frame {
     fn load<const N: usize>(&self, offset: usize) -> Option<&[u8; N]>;
     /// Its length, all buffers included.
     fn bytes(&self) -> u32;
-
-    /// Lets the kernel programs keep `packet` on the stack. With BPF's ten registers, the compiler
-    /// would otherwise shuffle every field at every branch of the parser.
-    fn keep_in_memory(_packet: &mut Packet) {}
 }
 
 impl Frame for [u8] {

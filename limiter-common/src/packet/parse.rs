@@ -1,5 +1,6 @@
 //! Reads Ethernet, IP and transport headers.
 
+use core::hint::cold_path;
 use core::mem::offset_of;
 
 use network_types::eth::{EthHdr, EtherType};
@@ -38,19 +39,23 @@ const TCP_LENGTH_AND_FLAGS: usize = offset_of!(TcpHdr, _bitfield_1);
 /// that is out of reach.
 #[inline(always)]
 pub fn parse<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> bool {
-    F::keep_in_memory(packet);
     let mut offset = EthHdr::LEN;
-    for _ in 0..MAX_VLAN_TAGS {
-        if !matches!(ether_type(frame, offset), VLAN | QINQ | OLD_QINQ) {
-            break;
+    let mut next = ether_type(frame, offset);
+    if !matches!(next, IPV4 | IPV6) {
+        cold_path();
+        for _ in 0..MAX_VLAN_TAGS {
+            if matches!(next, VLAN | QINQ | OLD_QINQ) {
+                offset += VlanHdr::LEN;
+                next = ether_type(frame, offset);
+            }
         }
-        offset += VlanHdr::LEN;
+        if !matches!(next, IPV4 | IPV6) {
+            return matches!(next, VLAN | QINQ | OLD_QINQ);
+        }
     }
-    match ether_type(frame, offset) {
+    match next {
         IPV4 => ipv4(frame, offset, packet),
-        IPV6 => ipv6(frame, offset, packet),
-        VLAN | QINQ | OLD_QINQ => None,
-        _ => return false,
+        _ => ipv6(frame, offset, packet),
     };
     true
 }
@@ -122,6 +127,7 @@ fn ipv4<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Opt
     let length = ipv4_header(header, packet)?;
     let fragment = u16::from_be_bytes(field(header, offset_of!(Ipv4Hdr, frags)));
     if fragment & (MORE_FRAGMENTS | FRAGMENT_OFFSET) != 0 {
+        cold_path();
         let identifier = u16::from_be_bytes(field(header, offset_of!(Ipv4Hdr, id)));
         // IPv4 numbers the datagrams of each protocol apart.
         packet.datagram = u32::from(packet.protocol) << 16 | u32::from(identifier);
@@ -149,6 +155,7 @@ fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Opt
         packet.protocol,
         HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS
     ) {
+        cold_path();
         if followed == MAX_EXTENSION_HEADERS {
             return None;
         }
@@ -186,6 +193,7 @@ fn transport<F: Frame + ?Sized>(
             ports(frame.load::<{ UdpHdr::LEN }>(offset)?, packet);
             packet.kind = Kind::Udp;
             if (packet.source_port, packet.destination_port) == dhcp_reply_ports {
+                cold_path();
                 packet.housekeeping = Housekeeping::Dhcp;
             }
         }

@@ -9,6 +9,7 @@ use std::ops::RangeInclusive;
 
 use bytemuck::Zeroable;
 use limiter_common::address::{Address, Family};
+use limiter_common::flood_clock::FloodClock;
 use limiter_common::rate::{Cost, Unit};
 use limiter_common::rules::{Label, MAX_CLASSES, Rule, RuleMask, RuleSet};
 use limiter_common::table::WAYS;
@@ -40,7 +41,8 @@ pub struct Compiled {
 
 pub fn compile(policy: &Policy, lists: &Lists) -> Result<Compiled, TooManyOverlaps> {
     let mut rules: Box<RuleSet> = bytemuck::zeroed_box();
-    rules.observes = u32::from(policy.mode == Mode::Observe);
+    rules.observes = u16::from(policy.mode == Mode::Observe);
+    rules.shares_clock = u16::from(policy.packet.iter().all(PacketRule::can_share_clock));
     let masked: Vec<(RuleMask, &PacketRule)> = (0..policy.packet.len())
         .map(RuleMask::only)
         .zip(&policy.packet)
@@ -135,6 +137,14 @@ fn digest(rule: &PacketRule, compiled: Rule) -> [u8; 16] {
 impl PacketRule {
     fn counts_bytes(&self) -> bool {
         self.limit.rate.unit() == Unit::Bytes
+    }
+
+    fn can_share_clock(&self) -> bool {
+        let (pace, full_frame) = (
+            self.limit.pace,
+            Cost(if self.counts_bytes() { 1514 } else { 1 }),
+        );
+        FloodClock::suits(pace.capacity(), pace.price(full_frame))
     }
 
     /// How many callers the rule's table has room for. By default, enough for the sources of a
