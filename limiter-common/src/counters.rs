@@ -1,9 +1,10 @@
-//! What one CPU has counted. Userspace adds the CPUs up.
+//! What one CPU keeps for itself: chiefly counts, which userspace adds up.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::decision::Reason;
 use crate::flood_clock::{FloodClock, LastRefusal};
+use crate::memory::BusiestPort;
 use crate::rules::{Rule, TABLE_SLOTS};
 use crate::samples::Sampler;
 
@@ -49,6 +50,7 @@ pub struct Counters {
     pub clock: FloodClock,
     pub last_refusal: LastRefusal,
     pub sampler: Sampler,
+    pub busiest_port: BusiestPort,
     pub packets: PacketCounts,
     /// By table slot.
     pub rules: [RuleCounts; TABLE_SLOTS],

@@ -30,9 +30,6 @@ pub const MAX_SPARED: usize = 16;
 pub struct Selection(u16);
 
 impl Selection {
-    /// Refuses nothing.
-    pub const NONE: Self = Self(0);
-
     const RULES: u16 = SLOTS as u16;
     const LIVE: u16 = 1 << 5;
     const OBSERVE: u16 = 1 << 6;

@@ -2,15 +2,17 @@
 
 use bytemuck::Zeroable;
 
+use crate::address::Address;
 use crate::bucket::Ticks;
+use crate::decision::{Case, Errand, Notes, Step};
 use crate::generation::Generation;
 use crate::hash::Secret;
 use crate::memory::Memory;
-use crate::packet::Packet;
+use crate::packet::{Frame, Packet};
 use crate::rules::RuleSet;
 use crate::samples::SampleRing;
 use crate::table::Set;
-use crate::tree::Node;
+use crate::tree::{self, Link, Node};
 use crate::word::{Atomics, Word};
 
 /// Names the pinned maps. It changes with the shape or meaning of anything in them.
@@ -24,20 +26,18 @@ pub struct Shared {
     /// The monotonic clock's nanoseconds when this was made.
     pub epoch: Word,
     pub secret: Secret,
-    pub memory: Memory,
-    pub samples: SampleRing,
+    /// Always zero, which the verifier cannot know.
+    pub zero: Word,
+    /// The kernel programs log what they cannot make sense of until this time, in ticks.
+    pub log_until: Word,
     /// Names the saved state that `generation` carries out. Only userspace reads it.
     pub published: Word,
+    pub unused: [Word; 5],
+    pub memory: Memory,
+    pub samples: SampleRing,
 }
 
-/// Something that should not happen. The packet passes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
-    MissingTable { slot: u32 },
-    MissingTree { slot: u32 },
-}
-
-pub trait Machine: Atomics {
+pub trait Machine: Atomics + Sized {
     fn shared(&self) -> &Shared;
     fn rule_set(&self, slot: u32) -> Option<&RuleSet>;
     fn node(&self, tree_slot: u32, index: u32) -> Option<&Node>;
@@ -54,17 +54,33 @@ pub trait Machine: Atomics {
         false
     }
 
-    /// Lets the kernel programs keep `value` on the stack. With BPF's ten registers, the compiler
-    /// would otherwise shuffle each of its fields at every branch.
-    fn keep_in_memory<T>(_value: &mut T) {}
-
-    fn report(&self, _fault: Fault) {}
-
     #[inline(always)]
     fn now(&self) -> Ticks {
         Ticks::from_nanos(
             self.monotonic_nanos()
                 .wrapping_sub(self.shared().epoch.get()),
         )
+    }
+
+    // The rest only shape the kernel programs, for the compiler and the verifier.
+
+    /// Calls `work` with zeroed notes. The kernel programs keep them on the stack, since with ten
+    /// registers the compiler would shuffle every field at every branch.
+    #[inline(always)]
+    fn with_notes<R>(&self, work: impl FnOnce(&mut Notes) -> R) -> R {
+        work(&mut Notes::zeroed())
+    }
+
+    /// [`Case::run`]. In the kernel each errand is a global function, which the verifier checks
+    /// once, not once for every way of reaching it.
+    #[inline(always)]
+    fn run_apart<F: Frame + ?Sized>(errand: Errand, case: &mut Case<'_, Self, F>) -> Step {
+        case.run(errand)
+    }
+
+    /// [`tree::descend`], likewise.
+    #[inline(always)]
+    fn descend_apart(&self, slot: u32, link: Link, rest: Address) -> Link {
+        tree::descend(self, slot, link, rest)
     }
 }

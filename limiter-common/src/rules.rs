@@ -1,6 +1,5 @@
 //! Packet rules, compiled so that finding those that match takes a few table reads.
 
-use core::ops::ControlFlow::{self, Continue};
 use core::ops::{BitAnd, BitOrAssign, Not};
 
 use bytemuck::{Pod, Zeroable};
@@ -9,7 +8,7 @@ use crate::address::{Address, Family};
 use crate::bucket::Pace;
 use crate::counters::RuleCounts;
 use crate::hash::Hash;
-use crate::machine::{Fault, Machine};
+use crate::machine::Machine;
 use crate::packet::Packet;
 use crate::table::Set;
 use crate::traffic::Traffic;
@@ -39,29 +38,12 @@ impl RuleMask {
         self.0 == 0
     }
 
-    /// Calls `each` with a mask of each rule alone, until it breaks.
+    /// Removes the first rule, and gives a mask of it alone.
     #[inline(always)]
-    pub fn try_each(self, mut each: impl FnMut(Self) -> ControlFlow<()>) -> ControlFlow<()> {
-        let mut left = self.0;
-        // The first is outside the loop, whose set-up most packets then never pay for.
-        macro_rules! next {
-            () => {
-                if left == 0 {
-                    return Continue(());
-                }
-                let first = left & left.wrapping_neg();
-                left ^= first;
-                each(Self(first))?;
-            };
-        }
-        next!();
-        if left != 0 {
-            core::hint::cold_path();
-        }
-        for _ in 1..MAX_RULES {
-            next!();
-        }
-        Continue(())
+    pub const fn take_first(&mut self) -> Self {
+        let first = self.0 & self.0.wrapping_neg();
+        self.0 ^= first;
+        Self(first)
     }
 
     /// Where a mask's one rule is stored. BPF cannot count zeros, so rules are kept in the order
@@ -149,14 +131,7 @@ impl Rule {
     ) -> Option<(&'m Set, Hash)> {
         let key = source.masked(self.key_masks[family as usize]);
         let key = machine.shared().secret.address(key);
-        let set = machine.set(self.table_slot, key.below(self.sets));
-        if set.is_none() {
-            core::hint::cold_path();
-            machine.report(Fault::MissingTable {
-                slot: self.table_slot,
-            });
-        }
-        Some((set?, key))
+        Some((machine.set(self.table_slot, key.below(self.sets))?, key))
     }
 }
 

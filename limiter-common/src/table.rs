@@ -37,8 +37,6 @@ impl Set {
 
     #[inline(always)]
     pub fn charge<A: Atomics>(&self, key: Hash, now: Ticks, price: Ticks) -> Room {
-        // Times are read before tags: a slot that changes hands in between is then not claimed
-        // on the strength of its old time, since the swap on that time fails.
         let (mut way, mut earliest) = (0, u64::MAX);
         for candidate in 0..WAYS {
             let full_at = self.full_at[candidate].get();
@@ -61,16 +59,13 @@ impl Set {
                 return Room::Crowded;
             }
         }
+        // One swap on the time claims the slot. Of two CPUs that bring the same newcomer at the
+        // same moment, one may go uncharged.
         let (tag, full_at) = (&self.tags[way % WAYS], &self.full_at[way % WAYS]);
-        let holder = tag.get();
-        let found = A::compare_swap(tag, holder, key.0);
-        if found == holder && holder != key.0 {
-            if A::compare_swap(full_at, earliest, now.0 + price.0) != earliest {
-                A::fetch_add(full_at, price.0);
-            }
-        } else if found == key.0 {
-            // Another CPU claimed it for the same caller.
-            add_debt::<A>(full_at, now, price);
+        if A::compare_swap(full_at, earliest, now.0 + price.0) == earliest {
+            tag.set(key.0);
+        } else if tag.get() == key.0 {
+            A::fetch_add(full_at, price.0);
         }
         if debt > 0 {
             Room::Crowded

@@ -7,7 +7,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::address::{Address, Family};
-use crate::machine::{Fault, Machine};
+use crate::machine::Machine;
 
 pub const FAN_OUT: usize = 8;
 /// The most nodes that one lookup reads. Ten million boundaries need no more, however they lie.
@@ -23,7 +23,7 @@ pub struct Node {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Link(u32);
+pub struct Link(pub u32);
 
 impl Link {
     const NODE: u32 = 1 << 31;
@@ -52,13 +52,13 @@ pub struct Root {
 }
 
 impl Node {
+    /// Counts the starts past `word` without a branch, which random addresses would mispredict.
     #[inline(always)]
     fn follow(&self, word: u32) -> Link {
-        let mut place = 0;
-        for step in [4, 2, 1] {
-            if self.starts[(place + step) % FAN_OUT] <= word {
-                place += step;
-            }
+        let mut place = FAN_OUT - 1;
+        for &start in &self.starts[1..] {
+            let minus_one_if_past = u64::from(word).wrapping_sub(start.into()) >> 32;
+            place += minus_one_if_past as usize;
         }
         self.links[place % FAN_OUT]
     }
@@ -73,24 +73,33 @@ pub fn find(
     family: Family,
     address: Address,
 ) -> Option<u32> {
-    let Address { mut high, mut low } = address;
+    let Address { mut high, low } = address;
     if family == Family::V4 {
         high = low << 32;
     }
-    let mut index = root.first + ((high >> 32) >> (32 - root.bits)) as u32;
-    for _ in 0..MAX_DEPTH {
-        let Some(node) = machine.node(slot, index) else {
-            break;
-        };
-        let Link(link) = node.follow((high >> 32) as u32);
-        if link & Link::NODE == 0 {
-            return Some(link);
-        }
-        if link & Link::NEXT_WORD != 0 {
+    let index = root.first + ((high >> 32) >> (32 - root.bits)) as u32;
+    let mut link = machine.node(slot, index)?.follow((high >> 32) as u32);
+    if link.0 & Link::NODE != 0 {
+        link = machine.descend_apart(slot, link, Address { high, low });
+    }
+    (link.0 & Link::NODE == 0).then_some(link.0)
+}
+
+/// Follows `link`, which the top 32 bits of `rest` led to, until it is a value.
+#[inline(always)]
+pub fn descend(machine: &impl Machine, slot: u32, mut link: Link, rest: Address) -> Link {
+    let Address { mut high, mut low } = rest;
+    for _ in 1..MAX_DEPTH {
+        if link.0 & Link::NEXT_WORD != 0 {
             (high, low) = (high << 32 | low >> 32, low << 32);
         }
-        index = link & !(Link::NODE | Link::NEXT_WORD);
+        let Some(node) = machine.node(slot, link.0 & !(Link::NODE | Link::NEXT_WORD)) else {
+            break;
+        };
+        link = node.follow((high >> 32) as u32);
+        if link.0 & Link::NODE == 0 {
+            break;
+        }
     }
-    machine.report(Fault::MissingTree { slot });
-    None
+    link
 }

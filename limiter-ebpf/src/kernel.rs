@@ -2,7 +2,7 @@
 
 use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd};
 
-use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::xdp_md;
 use aya_ebpf::bindings::{
     BPF_F_CURRENT_NETNS, BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_TCP_LISTEN, BPF_TCP_NEW_SYN_RECV,
     BPF_TCP_TIME_WAIT,
@@ -10,14 +10,17 @@ use aya_ebpf::bindings::{
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, PerCpuArray};
 use aya_ebpf::helpers::{bpf_jiffies64, bpf_ktime_get_ns, bpf_sk_release, bpf_skc_lookup_tcp};
 use aya_ebpf::macros::btf_map;
-use limiter_common::address::Family;
+use limiter_common::address::{Address, Family};
 use limiter_common::counters::Counters;
+use limiter_common::decision::{Case, Errand, Notes, Step};
 use limiter_common::generation::{SLOTS, TREE_SLOTS};
 use limiter_common::machine::{Machine, Shared};
-use limiter_common::packet::Packet;
+use limiter_common::packet::{Frame, Packet};
 use limiter_common::rules::{RuleSet, TABLE_SLOTS};
 use limiter_common::table::Set;
-use limiter_common::tree::Node;
+use limiter_common::tree::{Link, Node};
+
+use crate::apart;
 use limiter_common::word::{Atomics, Word};
 
 /// A mappable array starts on a page, so its 64-byte values each take one cache line.
@@ -40,20 +43,21 @@ pub fn counters() -> Option<*mut Counters> {
     COUNTERS.get_ptr_mut(0)
 }
 
-pub struct Kernel<'a, C> {
-    context: &'a C,
+pub struct Kernel {
+    /// Null where there is no arriving packet.
+    context: *mut xdp_md,
     shared: &'static Shared,
 }
 
-impl<'a, C: EbpfContext> Kernel<'a, C> {
+impl Kernel {
     #[inline(always)]
-    pub fn new(context: &'a C) -> Option<Self> {
+    pub fn new(context: *mut xdp_md) -> Option<Self> {
         let shared = SHARED.get(0)?;
         Some(Self { context, shared })
     }
 }
 
-impl<C> Atomics for Kernel<'_, C> {
+impl Atomics for Kernel {
     #[inline(always)]
     fn fetch_add(word: &Word, amount: u64) -> u64 {
         // SAFETY: the pointer comes from a live atomic.
@@ -67,7 +71,7 @@ impl<C> Atomics for Kernel<'_, C> {
     }
 }
 
-impl<C: EbpfContext> Machine for Kernel<'_, C> {
+impl Machine for Kernel {
     #[inline(always)]
     fn shared(&self) -> &Shared {
         self.shared
@@ -101,9 +105,26 @@ impl<C: EbpfContext> Machine for Kernel<'_, C> {
     }
 
     #[inline(always)]
-    fn keep_in_memory<T>(value: &mut T) {
-        // SAFETY: the assembly moves a register to itself.
-        unsafe { core::arch::asm!("{0} = {0}", in(reg) value, options(nostack)) };
+    fn with_notes<R>(&self, work: impl FnOnce(&mut Notes) -> R) -> R {
+        // The verifier follows known zeros byte by byte, and would check the whole decision again
+        // for each kind of packet that the parser can leave here.
+        let mut words = [self.shared.zero.get(); size_of::<Notes>() / 8];
+        // SAFETY: the assembly moves a register to itself. `Notes` is `Zeroable`, the words are
+        // zero, and they have its size and alignment.
+        unsafe {
+            core::arch::asm!("{0} = {0}", in(reg) &raw mut words, options(nostack));
+            work(&mut *words.as_mut_ptr().cast())
+        }
+    }
+
+    #[inline(always)]
+    fn run_apart<F: Frame + ?Sized>(errand: Errand, case: &mut Case<'_, Self, F>) -> Step {
+        apart::run(errand, case.machine.context, case.counters, case.notes)
+    }
+
+    #[inline(always)]
+    fn descend_apart(&self, slot: u32, link: Link, rest: Address) -> Link {
+        Link(apart::limiter_descend(slot, link.0, rest.high, rest.low))
     }
 
     #[inline(always)]
@@ -116,8 +137,7 @@ impl<C: EbpfContext> Machine for Kernel<'_, C> {
             let here = BPF_F_CURRENT_NETNS as u64;
             // SAFETY: the tuple is `length` bytes long, and a socket is released before returning.
             unsafe {
-                let socket =
-                    bpf_skc_lookup_tcp(self.context.as_ptr(), tuple.cast(), length, here, 0);
+                let socket = bpf_skc_lookup_tcp(self.context.cast(), tuple.cast(), length, here, 0);
                 if socket.is_null() {
                     return false;
                 }

@@ -5,6 +5,7 @@
 #![feature(asm_experimental_arch, core_intrinsics)]
 #![expect(internal_features, reason = "BPF has atomic swaps only as intrinsics")]
 
+mod apart;
 mod frame;
 mod kernel;
 
@@ -19,7 +20,7 @@ use crate::kernel::Kernel;
 
 #[xdp(frags)]
 fn limiter_ingress(context: XdpContext) -> u32 {
-    let (Some(kernel), Some(counters)) = (Kernel::new(&context), kernel::counters()) else {
+    let (Some(kernel), Some(counters)) = (Kernel::new(context.ctx), kernel::counters()) else {
         return XDP_PASS;
     };
     // SAFETY: the counters are this CPU's own, and XDP does not nest on a CPU.
@@ -42,7 +43,7 @@ fn limiter_egress(context: TcContext) -> i32 {
             !socket.is_null() && (*socket).state == BPF_TCP_ESTABLISHED
         }
     };
-    if let Some(kernel) = Kernel::new(&context) {
+    if let Some(kernel) = Kernel::new(core::ptr::null_mut()) {
         decision::egress(&kernel, &Leaving(&context), is_connected);
     }
     TC_ACT_UNSPEC

@@ -2,13 +2,14 @@
 //!
 //! A server's answer looks like the start of a conversation, and must not exempt its caller. So
 //! a port that is seen to answer a call is marked as served, and nothing sent to it is a reply.
-//! Calls alone mark nothing: otherwise a flood at random ports would mark them all.
+//! A few calls mark nothing: otherwise a flood at random ports would mark them all.
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 
 use super::records::{Record, Records, Seconds};
 use super::{Flow, UDP, make_known};
 use crate::machine::Shared;
+use crate::packet::Packet;
 use crate::word::Word;
 
 const CONVERSATION_FOR: u32 = 120;
@@ -19,6 +20,9 @@ const SERVED_FOR: u32 = 120;
 const KNOWN_AFTER: u32 = 9;
 /// …with no gap this long. Chance repeats in a random flood do not string together so.
 const LONGEST_GAP: u32 = 5;
+
+/// Marking every ephemeral port this way would take a million admitted packets a second.
+const BESIEGED_LEAD: u32 = 1024;
 
 /// A service's word is zero, this, or the time until which it is served.
 const HAS_BEGUN: u64 = 1;
@@ -86,10 +90,52 @@ pub fn was_begun(shared: &Shared, flow: &Flow, now: Seconds) -> bool {
         .is_some()
 }
 
+/// The port that most of one CPU's calls go to, found by a majority vote.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct BusiestPort {
+    port: u32,
+    lead: u32,
+}
+
+impl BusiestPort {
+    /// Counts a call, and says whether its port is far ahead of all others.
+    #[inline(always)]
+    fn is_besieged(&mut self, protocol: u8, port: u16) -> bool {
+        let port = u32::from(protocol) << 16 | u32::from(port);
+        if self.port != port {
+            *self = match self.lead {
+                0 => Self { port, lead: 0 },
+                lead => Self {
+                    lead: lead - 1,
+                    ..*self
+                },
+            };
+            return false;
+        }
+        if self.lead < 2 * BESIEGED_LEAD {
+            self.lead += 1;
+        }
+        self.lead > BESIEGED_LEAD
+    }
+}
+
 #[inline(always)]
-pub fn note_call(shared: &Shared, flow: &Flow, now: Seconds) {
-    let key = flow.key(shared);
-    key.pick(&shared.memory.datagrams.calls)
+pub fn note_call(shared: &Shared, busiest: &mut BusiestPort, packet: &Packet, now: Seconds) {
+    let tables = &shared.memory.datagrams;
+    // A besieged port counts as served, which spares its flood a write that all CPUs contend for.
+    if busiest.is_besieged(packet.protocol, packet.destination_port) {
+        let service = tables.service(packet.protocol, packet.destination_port);
+        let (served_until, needed) = (service.get(), now.plus(CALL_FOR).0.into());
+        if served_until != HAS_BEGUN {
+            if served_until < needed {
+                service.set(needed);
+            }
+            return;
+        }
+    }
+    let key = Flow::arriving(packet).key(shared);
+    key.pick(&tables.calls)
         .set(Record::new(key, 0, now.plus(CALL_FOR)).0);
 }
 

@@ -10,6 +10,7 @@ mod records;
 mod tcp;
 
 use bytemuck::Zeroable;
+pub use datagrams::BusiestPort;
 pub use fragments::FirstFragment;
 use network_types::ip::IpProto;
 pub use records::Seconds;
@@ -141,16 +142,9 @@ pub fn apparent_traffic(packet: &Packet) -> Traffic {
     }
 }
 
-/// What an arriving packet counts as; `None` for a reply to what this host began.
+/// What a packet of the two commonest floods counts as, which takes no search of the records.
 #[inline(always)]
-pub fn classify<F: Frame + ?Sized>(
-    machine: &impl Machine,
-    frame: &F,
-    packet: &Packet,
-    now: Seconds,
-) -> Option<Traffic> {
-    let shared = machine.shared();
-    // The two commonest floods come first, and read no more of the packet than they must.
+pub fn obvious_traffic(shared: &Shared, packet: &Packet) -> Option<Traffic> {
     if packet.kind == Kind::Udp
         && !shared
             .memory
@@ -159,9 +153,19 @@ pub fn classify<F: Frame + ?Sized>(
     {
         return Some(Traffic::Udp);
     }
-    if packet.tcp_flags.opens() {
-        return Some(Traffic::TcpSyn);
-    }
+    packet.tcp_flags.opens().then_some(Traffic::TcpSyn)
+}
+
+/// What a packet that is not [obvious](obvious_traffic) counts as; `None` for a reply to what
+/// this host began.
+#[inline(always)]
+pub fn classify<F: Frame + ?Sized>(
+    machine: &impl Machine,
+    frame: &F,
+    packet: &Packet,
+    now: Seconds,
+) -> Option<Traffic> {
+    let shared = machine.shared();
     let flow = Flow::arriving(packet);
     let is_reply = match packet.kind {
         Kind::Udp | Kind::Other => datagrams::is_reply(shared, &flow, now),
@@ -184,9 +188,9 @@ pub fn classify<F: Frame + ?Sized>(
 
 /// Notes a packet that is no reply and is going up the stack.
 #[inline(always)]
-pub fn note_call(shared: &Shared, packet: &Packet, now: Seconds) {
+pub fn note_call(shared: &Shared, busiest: &mut BusiestPort, packet: &Packet, now: Seconds) {
     if matches!(packet.kind, Kind::Udp | Kind::Other) {
-        datagrams::note_call(shared, &Flow::arriving(packet), now);
+        datagrams::note_call(shared, busiest, packet, now);
     }
 }
 
@@ -203,7 +207,7 @@ pub fn note_leaving<F: Frame + ?Sized>(
     let flow = Flow::leaving(packet);
     match packet.kind {
         Kind::Tcp => {
-            let has_data = frame.bytes() as usize > packet.payload_offset;
+            let has_data = frame.bytes() > packet.payload_offset.into();
             tcp::leaving(shared, &flow, packet, has_data, now);
         }
         Kind::Udp | Kind::Other => datagrams::leaving(shared, &flow, is_connected, now),

@@ -4,6 +4,8 @@ mod parse;
 
 pub use parse::{parse, parse_quoted};
 
+use bytemuck::Zeroable;
+
 use crate::address::{Address, Family};
 
 /// The bytes of a frame. The verifier rejects a parser over slices, so this is the only access.
@@ -24,7 +26,8 @@ impl Frame for [u8] {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable)]
+#[repr(u8)]
 pub enum Kind {
     /// Cut off, malformed, or under more tags or headers than the parser follows.
     Unreadable,
@@ -43,7 +46,8 @@ pub enum Kind {
 }
 
 /// Traffic without which the host loses its network.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable)]
+#[repr(u8)]
 pub enum Housekeeping {
     None,
     Neighbours,
@@ -51,7 +55,7 @@ pub enum Housekeeping {
     PathMtu,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Zeroable)]
 pub struct TcpFlags(pub u8);
 
 impl TcpFlags {
@@ -73,7 +77,7 @@ impl TcpFlags {
 }
 
 /// Fields that a packet lacks are zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable)]
 pub struct Packet {
     pub family: Family,
     pub source: Address,
@@ -90,25 +94,17 @@ pub struct Packet {
     /// Shared by the fragments of one datagram.
     pub datagram: u32,
     /// Where in the frame the transport's data starts.
-    pub payload_offset: usize,
+    pub payload_offset: u16,
 }
 
 impl Packet {
-    /// What is known before any header is read. It is all zeros, which is the cheapest to write.
-    pub const UNREAD: Self = Self {
-        source: Address::v6(0),
-        destination: Address::v6(0),
-        family: Family::V4,
-        protocol: 0,
-        kind: Kind::Unreadable,
-        housekeeping: Housekeeping::None,
-        source_port: 0,
-        destination_port: 0,
-        tcp_flags: TcpFlags(0),
-        sequence: 0,
-        acknowledged: 0,
-        is_fragment: false,
-        datagram: 0,
-        payload_offset: 0,
-    };
+    /// What is known before any header is read.
+    pub const UNREAD: Self = bytemuck::zeroed();
+
+    /// [`Self::payload_offset`], with a bound that the verifier can see. Eight extension headers
+    /// of the greatest length stay under it.
+    #[inline(always)]
+    pub fn payload_start(&self) -> usize {
+        usize::from(self.payload_offset & 0x7fff)
+    }
 }

@@ -73,7 +73,7 @@ fn ether_type<F: Frame + ?Sized>(frame: &F, offset: usize) -> u16 {
 #[inline(always)]
 pub fn parse_quoted<F: Frame + ?Sized>(frame: &F, error: &Packet) -> Option<Packet> {
     let mut quoted = Packet::UNREAD;
-    let offset = error.payload_offset;
+    let offset = error.payload_start();
     let length = match error.family {
         Family::V4 => ipv4_header(frame.load(offset)?, &mut quoted)?,
         Family::V6 => ipv6_header(frame.load(offset)?, &mut quoted)?,
@@ -204,7 +204,8 @@ fn transport<F: Frame + ?Sized>(
             packet.sequence = u32::from_be_bytes(field(header, offset_of!(TcpHdr, seq)));
             packet.acknowledged = u32::from_be_bytes(field(header, offset_of!(TcpHdr, ack_seq)));
             packet.tcp_flags = TcpFlags(header[TCP_LENGTH_AND_FLAGS + 1]);
-            packet.payload_offset = offset + usize::from(header[TCP_LENGTH_AND_FLAGS] >> 4) * 4;
+            packet.payload_offset =
+                offset as u16 + u16::from(header[TCP_LENGTH_AND_FLAGS] >> 4) * 4;
         }
         _ => packet.kind = Kind::Other,
     }
@@ -283,5 +284,5 @@ fn icmp_message(
     }
     packet.kind = kind;
     packet.housekeeping = housekeeping;
-    packet.payload_offset = offset + ICMP_HEADER;
+    packet.payload_offset = (offset + ICMP_HEADER) as u16;
 }

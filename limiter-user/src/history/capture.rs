@@ -212,7 +212,7 @@ impl Collector<'_> {
             return Ok(());
         };
         let kept = match headers(frame) {
-            Some(parsed) if parsed.payload_offset > 0 => parsed.payload_offset + PAYLOAD_KEPT,
+            Some(parsed) if parsed.payload_offset > 0 => parsed.payload_start() + PAYLOAD_KEPT,
             _ => frame.len(),
         };
         let missing = packet.length.saturating_sub(data.len() as u32);
