@@ -1,0 +1,60 @@
+//! What the limit that most guides suggest would have done, to compare the advice with.
+
+use std::path::Path;
+
+use anyhow::Result;
+use foldhash::HashSet;
+use indicatif::ProgressBar;
+use limiter_http::{Caller, Decision, RequestView};
+use limiter_policy::{Policy, Prefix};
+use serde::Serialize;
+
+use super::Base;
+use crate::history::{History, Memo};
+use crate::replay::requests::{View, enforcing, is_limited};
+use crate::survey::kinds::{crawler_name, static_kind};
+
+const RULE: &str = "[[http]]\nname = \"usual\"\nrate = \"10/s\"\nburst = 10";
+
+#[derive(Default, Serialize)]
+pub struct UsualGuess {
+    pub refused: u64,
+    pub callers_refused: u64,
+    pub crawler_requests: u64,
+    pub crawler_requests_refused: u64,
+    pub refused_without_static_paths: u64,
+}
+
+impl UsualGuess {
+    /// `None` if there are no requests.
+    pub fn on(history: &History, base: &Base) -> Result<Option<Self>> {
+        let http = Policy::parse(RULE, Path::new("the usual guess"))?.http;
+        let policy = Policy {
+            http,
+            ..base.policy.clone()
+        };
+        let (all, pages) = (
+            enforcing(&policy, &base.lists)?,
+            enforcing(&policy, &base.lists)?,
+        );
+        let (mut guess, mut callers) = (Self::default(), HashSet::default());
+        let (mut decision, mut agents) = (Decision::default(), Memo::default());
+        history.each_request(&ProgressBar::hidden(), |time, logged| {
+            let view = View::new(logged, all.trust());
+            let crawler = agents.get(logged.agent, |agent| crawler_name(agent).is_some());
+            guess.crawler_requests += u64::from(crawler);
+            if is_limited(&all, &view, time, &mut decision) {
+                guess.refused += 1;
+                guess.crawler_requests_refused += u64::from(crawler);
+                callers.insert(Caller::of_address(view.client(), Prefix::ADDRESS));
+            }
+            if static_kind(logged.target).is_none()
+                && is_limited(&pages, &view, time, &mut decision)
+            {
+                guess.refused_without_static_paths += 1;
+            }
+        })?;
+        guess.callers_refused = callers.len() as u64;
+        Ok((!history.requests.is_empty()).then_some(guess))
+    }
+}
