@@ -15,12 +15,13 @@ pub fn run() -> Result<()> {
     println!("Two new namespaces, a server and its callers, share one link and nothing else.");
     flood_beside_polite_client(&lab)?;
     show(&lab, "detach");
+    crate::http::demo::run(&lab)?;
     println!("\nThe namespaces end with this program, so nothing is left behind.");
     Ok(())
 }
 
 /// Runs a command on the server, as if typed.
-fn show(lab: &Lab, arguments: &str) {
+pub fn show(lab: &Lab, arguments: &str) {
     println!("\n$ limiter {arguments}");
     print!("{}", lab.limiter(arguments));
 }

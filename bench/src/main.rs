@@ -1,6 +1,7 @@
 //! The benchmarks and the demo. `cargo xtask bench` and `cargo xtask demo` build and run this.
 
 mod demo;
+mod http;
 mod packet;
 mod replay;
 mod report;
@@ -20,6 +21,8 @@ struct Arguments {
 enum Benchmark {
     #[command(hide = true)]
     Demo,
+    /// The HTTP tier, beside the governor crate, nginx and HAProxy
+    Http(http::Options),
     /// The XDP program, beside a textbook limiter, nftables and iptables
     Packet(packet::Options),
     /// replay and advise, beside GoAccess
@@ -40,6 +43,7 @@ fn main() -> Result<()> {
 fn run(benchmark: Benchmark) -> Result<()> {
     match benchmark {
         Benchmark::Demo => demo::run(),
+        Benchmark::Http(options) => http::run(options),
         Benchmark::Packet(options) => packet::run(options),
         Benchmark::Replay(options) => replay::run(options),
     }

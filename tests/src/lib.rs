@@ -5,6 +5,7 @@
 
 pub mod address;
 mod flood;
+pub mod http;
 mod lab;
 mod namespace;
 mod packet;

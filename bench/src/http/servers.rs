@@ -1,0 +1,224 @@
+//! Server CPU a request. Each server has one thread and a core to itself; wrk and the upstream
+//! share another.
+
+use std::fs;
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use limiter_tests::{Background, Lab, Outcome, cpus, eventually, limiter_binary};
+
+use crate::report::{self, Target};
+
+const UPSTREAM: u16 = 3000;
+const BROWSER: [&str; 6] = [
+    "User-Agent: Mozilla/5.0 (X11; Linux x86_64; rv:140.0) Gecko/20100101 Firefox/140.0",
+    "Accept: text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8",
+    "Accept-Language: en-GB,en;q=0.5",
+    "Accept-Encoding: gzip, deflate, br, zstd",
+    "Cookie: session=0123456789abcdef0123456789abcdef; theme=dark",
+    "Referer: http://shop.example/",
+];
+
+struct Rig {
+    lab: Lab,
+    server_cpu: usize,
+    client_cpu: usize,
+}
+
+struct Server {
+    process: Background,
+    port: u16,
+}
+
+impl Rig {
+    fn new() -> Result<Self> {
+        let cpus = cpus();
+        ensure!(cpus.len() > 1, "this benchmark needs two CPUs");
+        Ok(Self {
+            lab: Lab::over_veth().context("this benchmark needs root")?,
+            server_cpu: cpus[0],
+            client_cpu: cpus[cpus.len() - 1],
+        })
+    }
+
+    fn on(&self, cpu: usize, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = self.lab.host.command("taskset");
+        command.args(["-c", &cpu.to_string()]).arg(program);
+        command
+    }
+
+    /// Starts a server whose last argument is to be the file that holds `configuration`.
+    fn start(&self, command: &mut Command, port: u16, configuration: &str) -> Server {
+        let file = format!("{port}.conf");
+        self.lab.write(&file, configuration);
+        let process = command
+            .arg(self.lab.path(&file))
+            .stderr(Stdio::null())
+            .background();
+        let connect = || TcpStream::connect(("127.0.0.1", port)).is_ok();
+        eventually("the server listens", || self.lab.host.run(connect));
+        Server { process, port }
+    }
+
+    fn nginx(&self, cpu: usize, port: u16, http: &str, location: &str) -> Server {
+        let folder = self.lab.path("").display().to_string();
+        let configuration = format!(
+            "daemon off; master_process off; pid {folder}/{port}.pid; error_log /dev/null crit;
+            events {{ worker_connections 4096; }}
+            http {{ access_log off; keepalive_requests 1000000000; {http}
+                server {{ listen 127.0.0.1:{port} backlog=4096; root {folder};
+                    location / {{ {location} }} }} }}"
+        );
+        self.start(self.on(cpu, "nginx").arg("-c"), port, &configuration)
+    }
+
+    /// nginx as a limiting proxy, tuned: kept upstream connections, and large buffers in memory.
+    fn nginx_proxy(&self, rate: &str, burst: &str) -> Server {
+        let http = format!(
+            "limit_req_zone $binary_remote_addr zone=site:16m rate={rate}; limit_req_status 429;
+            upstream app {{ server 127.0.0.1:{UPSTREAM}; keepalive 128; keepalive_requests 1000000000; }}"
+        );
+        let location = format!(
+            "limit_req zone=site {burst}; proxy_pass http://app; proxy_http_version 1.1;
+            proxy_set_header Connection ''; proxy_set_header Host $host;
+            proxy_set_header X-Forwarded-For $remote_addr; proxy_set_header X-Forwarded-Host $host;
+            proxy_set_header X-Forwarded-Proto $scheme; proxy_buffering off;
+            proxy_buffer_size 256k; proxy_buffers 4 256k; proxy_busy_buffers_size 256k;"
+        );
+        self.nginx(self.server_cpu, 8001, &http, &location)
+    }
+
+    fn haproxy(&self) -> Server {
+        let configuration = "global\n nbthread 1\n maxconn 4096\nfrontend site\n mode http\n \
+            bind 127.0.0.1:8002\n timeout client 30s\n \
+            stick-table type ip size 250k expire 1m store http_req_rate(1m)\n \
+            http-request track-sc0 src\n \
+            http-request deny deny_status 429 if { sc_http_req_rate(0) gt 0 }\n";
+        self.start(
+            self.on(self.server_cpu, "haproxy").arg("-f"),
+            8002,
+            configuration,
+        )
+    }
+
+    fn limiter(&self, rate: &str, burst: u64) -> Server {
+        let policy = format!(
+            "http = [{{ name = 'site', rate = '{rate}', burst = {burst} }}]
+            proxy = {{ listen = '127.0.0.1:8003', upstream = 'http://127.0.0.1:{UPSTREAM}' }}"
+        );
+        let mut command = self.on(self.server_cpu, limiter_binary());
+        command
+            .arg("--state-dir")
+            .arg(self.lab.path("state"))
+            .args(["run", "--config"]);
+        self.start(&mut command, 8003, &policy)
+    }
+
+    /// Microseconds of the server's CPU a request, over a second of wrk.
+    fn measure(&self, server: &Server, path: &str, headers: &[&str], refused: bool) -> f64 {
+        let mut wrk = self.on(self.client_cpu, "wrk");
+        wrk.args(["-t1", "-c64", "-d1s"]);
+        wrk.args(headers.iter().flat_map(|header| ["-H", header]));
+        wrk.arg(format!("http://127.0.0.1:{}/{path}", server.port));
+        let before = cpu_nanos(server.process.0.id());
+        let output = wrk.succeeds();
+        let spent = cpu_nanos(server.process.0.id()) - before;
+        let number = |text: &str| {
+            text.split_whitespace()
+                .find_map(|word| word.parse::<u64>().ok())
+        };
+        let count = |label| {
+            output
+                .lines()
+                .find(|line| line.contains(label))
+                .and_then(number)
+        };
+        let (all, failed) = (
+            count("requests in").expect(&output),
+            count("Non-2xx").unwrap_or(0),
+        );
+        let as_meant = if refused {
+            failed + 1 >= all
+        } else {
+            failed == 0
+        };
+        assert!(
+            as_meant,
+            "the server on port {} answered otherwise:\n{output}",
+            server.port
+        );
+        spent as f64 / 1000.0 / all as f64
+    }
+}
+
+/// Of a process's threads, and its children's.
+fn cpu_nanos(process: u32) -> u64 {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).expect("the server is running");
+    let of_thread = |thread: fs::DirEntry| {
+        let numbers = |file| -> Vec<u64> {
+            let text = fs::read_to_string(thread.path().join(file)).unwrap_or_default();
+            text.split_whitespace()
+                .filter_map(|word| word.parse().ok())
+                .collect()
+        };
+        let children = numbers("children")
+            .into_iter()
+            .map(|child| cpu_nanos(child as u32));
+        numbers("schedstat").first().unwrap_or(&0) + children.sum::<u64>()
+    };
+    threads.flatten().map(of_thread).sum()
+}
+
+pub fn refusal(rounds: usize) -> Result<()> {
+    let rig = Rig::new()?;
+    let servers = [
+        rig.nginx_proxy("1r/m", ""),
+        rig.haproxy(),
+        rig.limiter("1/min", 1),
+    ];
+    for (words, headers) in [
+        ("a bare request on a kept connection", &[][..]),
+        ("a browser's request on a kept connection", &BROWSER),
+        ("a bare request on a new connection", &["Connection: close"]),
+    ] {
+        let measure = |server: &&Server| rig.measure(server, "", headers, true);
+        let [nginx, haproxy, ours] = report::medians(rounds, servers.each_ref(), measure);
+        report::heading(&format!("Server CPU a 429: {words}"));
+        report::figure("nginx limit_req", nginx, "µs");
+        report::figure("HAProxy stick table", haproxy, "µs");
+        report::figure("limiter", ours, "µs");
+        report::ratio(
+            "limiter over the cheaper of the two",
+            ours / nginx.min(haproxy),
+            Target::AtMost(1.0),
+        );
+    }
+    Ok(())
+}
+
+pub fn proxy(rounds: usize) -> Result<()> {
+    let rig = Rig::new()?;
+    let upstream = "sendfile on; tcp_nopush on; open_file_cache max=16;";
+    let _upstream = rig.nginx(rig.client_cpu, UPSTREAM, upstream, "");
+    let servers = [
+        rig.nginx_proxy("1000000r/s", "burst=1000000 nodelay"),
+        rig.limiter("1000000/s", 1_000_000),
+    ];
+    for (words, bytes, headers) in [
+        ("a bare request, for 100 B", 100, &[][..]),
+        ("a browser's request, for 4 kB", 4000, &BROWSER),
+        ("a browser's request, for 64 kB", 64_000, &BROWSER),
+        ("a browser's request, for 1 MB", 1_000_000, &BROWSER),
+    ] {
+        let file = bytes.to_string();
+        rig.lab.write(&file, vec![b'x'; bytes]);
+        let measure = |server: &&Server| rig.measure(server, &file, headers, false);
+        let [nginx, ours] = report::medians(rounds, servers.each_ref(), measure);
+        report::heading(&format!("Server CPU a proxied request: {words}"));
+        report::figure("nginx with limit_req", nginx, "µs");
+        report::figure("limiter", ours, "µs");
+        report::ratio("limiter over nginx", ours / nginx, Target::AtMost(1.0));
+    }
+    Ok(())
+}
