@@ -61,6 +61,7 @@ fn on_host(arguments: &str, limiter: &Path, filters: &[String]) -> Result<()> {
         .arg("--")
         .args(filters)
         .env("LIMITER_BINARY", limiter)
+        .env("PATH", tools::path_with_traefik()?)
         .run()
 }
 

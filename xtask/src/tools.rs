@@ -1,5 +1,7 @@
 //! Other people's programs that the tasks need. To add one, add a line to a list.
 
+use std::env;
+use std::ffi::OsString;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -23,6 +25,9 @@ pub const TESTS: &[Tool] = &[
     // The reference for how a frame is classified.
     Tool("tshark", "tshark"),
     Tool("chromium", "chromium"),
+    Tool("caddy", "caddy"),
+    Tool("faketime", "faketime"),
+    Tool("nginx", "nginx-light"),
 ];
 
 /// The peers that benchmarks measure, and their load generators.
@@ -30,6 +35,9 @@ pub const BENCHMARKS: &[Tool] = &[
     // For its hashlimit match.
     Tool("iptables", "iptables"),
     Tool("goaccess", "goaccess"),
+    Tool("haproxy", "haproxy"),
+    Tool("nginx", "nginx-light"),
+    Tool("wrk", "wrk"),
 ];
 
 pub const VM: &[Tool] = &[
@@ -57,6 +65,33 @@ pub fn require(lists: &[&[Tool]]) -> Result<()> {
         .args(["install", "--yes", "--no-install-recommends"])
         .args(packages)
         .run()
+}
+
+/// `PATH`, with Traefik on it if it can be had. Debian has no package of it, but conda-forge does.
+pub fn path_with_traefik() -> Result<OsString> {
+    let prefix = crate::cache("traefik");
+    let is_missing = which("traefik").is_none() && !prefix.join("bin/traefik").exists();
+    if is_missing && which("micromamba").is_some() {
+        eprintln!(
+            "installing traefik from conda-forge in {}",
+            prefix.display()
+        );
+        Command::new("micromamba")
+            .args([
+                "create",
+                "--yes",
+                "--quiet",
+                "--channel=conda-forge",
+                "traefik",
+                "--prefix",
+            ])
+            .arg(&prefix)
+            .run()?;
+    }
+    let usual = env::var_os("PATH").unwrap_or_default();
+    Ok(env::join_paths(
+        env::split_paths(&usual).chain([prefix.join("bin")]),
+    )?)
 }
 
 pub fn update_package_lists() -> Result<()> {

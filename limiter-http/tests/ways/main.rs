@@ -1,0 +1,10 @@
+//! The limiter over real sockets, through each way in, on a clock that the tests move.
+
+#![cfg(feature = "server")]
+
+mod cases;
+mod like_nginx;
+mod proxy;
+mod refusals;
+mod rig;
+mod rules;

@@ -1,0 +1,159 @@
+//! The example configurations, as they are, on the real nginx, Caddy and Traefik.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use limiter_tests::address::Family::V4;
+use limiter_tests::http::{App, Connection, Daemon, Message, head};
+use limiter_tests::{Lab, Outcome, eventually, installed};
+
+fn example(name: &str) -> PathBuf {
+    fs::canonicalize(format!("{}/../examples/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+/// `quota_on_admitted` says whether the server can add the limiter's headers to a response.
+fn serves_and_limits(lab: &Lab, server: &mut Command, quota_on_admitted: bool) {
+    let app = App::serve(lab.host.listen(([127, 0, 0, 1], 3000)));
+    let policy = fs::read_to_string(example("decide.toml")).unwrap();
+    lab.write(
+        "limiter.toml",
+        format!("deny = ['{}']\n{policy}", V4.caller(66)),
+    );
+    let daemon = Daemon::start(&mut lab.command("run"));
+    let _server = server
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .background();
+    let ask = |caller, request: &str, headers: &[&str]| -> Option<Message> {
+        let stream = lab
+            .client
+            .connect(V4.caller(caller), V4.host_port(80))
+            .ok()?;
+        let request = head(request, &[headers, &["Content-Length: 2"]].concat()) + "pw";
+        Connection::over(stream).send(&request).read().ok()
+    };
+    let status =
+        |caller, request: &str| ask(caller, request, &[]).map(|response| response.status());
+    // These servers give up on a slow limiter, so a stalled machine takes another caller and round.
+    let mut caller = 100;
+    eventually("five guesses get in, and the sixth does not", || {
+        caller = 100 + (caller + 1) % 100;
+        status(66, "POST /") == Some(403) && {
+            let forged = [
+                "X-Forwarded-For: 192.0.2.77",
+                "X-Forwarded-Uri: /",
+                "X-Forwarded-Method: GET",
+            ];
+            let guess = |path| ask(caller, &format!("POST {path}"), &forged).map(|it| it.status());
+            let paths = [
+                "/login", "/LOGIN", "/login/", "/%6cogin", "/login?x", "/login",
+            ];
+            paths.map(guess) == [200, 200, 200, 200, 200, 429].map(Some)
+        }
+    });
+    assert_eq!(app.seen().last().unwrap().body, "pw");
+
+    for (accept, content_type, words) in [
+        (
+            "*/*",
+            "text/plain; charset=utf-8",
+            "You have reached the \"sign-in\" limit of 5 an hour.",
+        ),
+        (
+            "text/html",
+            "text/html; charset=utf-8",
+            "<h1>Too Many Requests</h1>",
+        ),
+        (
+            "application/json",
+            "application/problem+json",
+            "\"violated-policies\":[\"sign-in\"]",
+        ),
+    ] {
+        let mut refusal = Message::default();
+        eventually("a guess is refused", || {
+            refusal = ask(caller, "POST /login", &[&format!("Accept: {accept}")]).unwrap();
+            refusal.status() == 429
+        });
+        assert!(refusal.body.contains(words), "{refusal:?}");
+        let headers =
+            ["content-type", "cache-control", "ratelimit-policy"].map(|name| refusal.header(name));
+        assert_eq!(
+            headers,
+            [content_type, "no-store", "\"sign-in\";q=5;w=3600"]
+        );
+        let wait = refusal.header("retry-after");
+        assert_eq!(
+            refusal.header("ratelimit"),
+            format!("\"sign-in\";r=0;t={wait}")
+        );
+    }
+    let unlimited = ask(caller, "PUT /login", &[]).unwrap();
+    assert_eq!(
+        (&*unlimited.body, &*unlimited.header("ratelimit")),
+        ("hello\n", "")
+    );
+    if quota_on_admitted {
+        let quota = || ask(1, "POST /login", &[]).unwrap().header("ratelimit");
+        eventually("an admitted guess shows its quota", || {
+            quota().starts_with("\"sign-in\";r=")
+        });
+    }
+
+    drop(daemon);
+    eventually("everyone is served while limiter is down", || {
+        status(66, "POST /login") == Some(200)
+    });
+    let _daemon = Daemon::start(&mut lab.command("run"));
+    eventually("limiter decides again", || {
+        status(66, "POST /login") == Some(403)
+    });
+}
+
+fn lab_with(program: &str) -> Option<Lab> {
+    installed(program).then(Lab::over_veth)?
+}
+
+#[test]
+fn nginx() {
+    let Some(lab) = lab_with("nginx") else { return };
+    let (pid, included) = (lab.path("pid"), example("nginx/limiter.conf"));
+    let main = "daemon off; master_process off; error_log stderr; events {}";
+    lab.write(
+        "nginx.conf",
+        format!("{main} pid {pid:?}; http {{ access_log off; include {included:?}; }}"),
+    );
+    serves_and_limits(
+        &lab,
+        lab.host
+            .command("nginx")
+            .arg("-c")
+            .arg(lab.path("nginx.conf")),
+        true,
+    );
+}
+
+#[test]
+fn caddy() {
+    let Some(lab) = lab_with("caddy") else { return };
+    let mut caddy = lab.host.command("caddy");
+    caddy
+        .args(["run", "--config"])
+        .arg(example("caddy/Caddyfile"));
+    caddy.envs(["XDG_CONFIG_HOME", "XDG_DATA_HOME"].map(|name| (name, lab.path("caddy"))));
+    serves_and_limits(&lab, &mut caddy, true);
+}
+
+#[test]
+fn traefik() {
+    let Some(lab) = lab_with("traefik") else {
+        return;
+    };
+    let mut traefik = lab.host.command("env");
+    traefik
+        .arg("-C")
+        .arg(example("traefik"))
+        .args(["traefik", "--configfile=traefik.toml"]);
+    serves_and_limits(&lab, &mut traefik, false);
+}

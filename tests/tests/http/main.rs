@@ -1,0 +1,4 @@
+//! The HTTP tier through the binary, alone and behind real servers, each in a namespace of its own.
+
+mod behind;
+mod process;

@@ -1,0 +1,204 @@
+//! `limiter run` as the HTTP tier: its privileges, its changes and its end.
+
+use std::fs;
+use std::net::TcpStream;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::process::Command;
+
+use limiter_tests::http::{App, Connection, Daemon, head};
+use limiter_tests::{Lab, Outcome, eventually, installed, limiter_binary};
+
+struct Site {
+    lab: Lab,
+    app: App,
+}
+
+impl Site {
+    fn new(rules: &str) -> Option<Self> {
+        let lab = Lab::over_veth()?;
+        let app = App::serve(lab.host.listen(([127, 0, 0, 1], 3000)));
+        let site = Self { lab, app };
+        site.write(8080, rules);
+        Some(site)
+    }
+
+    fn write(&self, port: u16, rules: &str) {
+        let proxy = format!(
+            "proxy = {{ listen = '127.0.0.1:{port}', upstream = 'http://127.0.0.1:3000' }}"
+        );
+        self.lab.write("limiter.toml", format!("{proxy}\n{rules}"));
+    }
+
+    fn run(&self) -> Daemon {
+        Daemon::start(&mut self.lab.command("run"))
+    }
+
+    fn connect(&self, port: u16) -> Option<Connection> {
+        let stream = self
+            .lab
+            .host
+            .run(|| TcpStream::connect(("127.0.0.1", port)));
+        stream.ok().map(Connection::over)
+    }
+
+    fn status(&self, port: u16) -> u16 {
+        self.connect(port)
+            .expect("it listens")
+            .ask("GET /", &[])
+            .status()
+    }
+}
+
+const ONE_A_DAY: &str = "http = [{ name = 'site', rate = '1/day', burst = 1 }]";
+
+fn signal(name: &str, process: u32) {
+    Command::new("sh")
+        .args(["-c", &format!("kill -{name} {process}")])
+        .succeeds();
+}
+
+fn assert_powerless(daemon: &Daemon, user: u32) {
+    let threads = fs::read_dir(format!("/proc/{}/task", daemon.http_process().unwrap()));
+    for thread in threads.unwrap() {
+        let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
+        let none = ["Inh", "Prm", "Eff", "Amb"].map(|set| format!("Cap{set}:\t0000000000000000"));
+        let rest = [
+            format!("Uid:\t{user}\t{user}\t{user}\t{user}"),
+            "NoNewPrivs:\t1".to_owned(),
+        ];
+        assert!(
+            none.iter().chain(&rest).all(|line| status.contains(line)),
+            "{status}"
+        );
+    }
+}
+
+#[test]
+fn under_root_it_serves_port_80_and_private_lists_with_no_privilege() {
+    let Some(site) = Site::new("") else { return };
+    site.lab.write("denied.txt", "127.0.0.1");
+    fs::set_permissions(
+        site.lab.path("denied.txt"),
+        PermissionsExt::from_mode(0o600),
+    )
+    .unwrap();
+    site.write(
+        80,
+        "deny = ['@denied']\nlists.denied.files = ['denied.txt']",
+    );
+    let daemon = site.run();
+    assert_eq!(site.status(80), 403);
+    assert_powerless(&daemon, 65_534);
+}
+
+#[test]
+fn it_needs_no_root_and_sheds_capabilities_that_it_is_given() {
+    let Some(site) = installed("setpriv").then(|| Site::new(ONE_A_DAY)).flatten() else {
+        return;
+    };
+    let folder = site.lab.path("");
+    fs::copy(limiter_binary(), folder.join("limiter")).unwrap();
+    chown(&folder, Some(4242), None).unwrap();
+    for capabilities in ["-all", "+net_admin"] {
+        let mut run = site.lab.host.command("setpriv");
+        run.args(["--reuid=4242", "--regid=4242", "--clear-groups"]);
+        run.args(["--inh-caps", capabilities, "--ambient-caps", capabilities]);
+        run.arg(folder.join("limiter")).arg("run");
+        run.env("LIMITER_CONFIG", folder.join("limiter.toml"))
+            .env("LIMITER_STATE_DIR", folder.join("state"));
+        let daemon = Daemon::start(&mut run);
+        assert_eq!([site.status(8080), site.status(8080)], [200, 429]);
+        assert_powerless(&daemon, 4242);
+        drop(daemon);
+        eventually("the port is free", || site.connect(8080).is_none());
+    }
+}
+
+#[test]
+fn commands_reach_it_before_they_return() {
+    let Some(site) = Site::new(ONE_A_DAY) else {
+        return;
+    };
+    let _daemon = site.run();
+    let mut kept = site.connect(8080).unwrap();
+    assert_eq!(kept.ask("GET /", &[]).status(), 200);
+    for (command, status) in [
+        ("limit set other --tier http --rate 9/s --burst 9", 429),
+        ("deny add 127.0.0.1", 403),
+        ("mode observe", 200),
+        ("mode policy", 403),
+        ("deny remove 127.0.0.1", 429),
+    ] {
+        site.lab.limiter(command);
+        assert_eq!(kept.ask("GET /", &[]).status(), status, "after {command}");
+    }
+    let counts = site.lab.status().rule("site");
+    assert_eq!(
+        (counts.admitted, counts.refused, counts.would_refuse),
+        (1, 2, 1)
+    );
+    site.lab.limiter("deny add 127.0.0.1 --for 1s");
+    eventually("the entry expires", || site.status(8080) == 429);
+
+    site.write(8081, ONE_A_DAY);
+    site.lab.limiter("apply");
+    assert_eq!(site.status(8081), 429);
+    eventually("the old port closes", || site.connect(8080).is_none());
+}
+
+#[test]
+fn a_killed_http_process_is_replaced_and_no_connection_is_refused() {
+    let Some(site) = Site::new("") else { return };
+    let daemon = site.run();
+    signal("KILL", daemon.http_process().unwrap());
+    eventually("the daemon notices", || daemon.log().contains("has ended"));
+    assert_eq!(site.status(8080), 200);
+}
+
+#[test]
+fn sigterm_lets_a_request_in_flight_finish() {
+    let Some(site) = Site::new("") else { return };
+    let mut daemon = site.run();
+    let held = site.app.hold();
+    let mut client = site.connect(8080).unwrap();
+    client.send(&head("GET /", &[]));
+    eventually("the request arrives", || site.app.seen().len() == 1);
+    signal("TERM", daemon.process.0.id());
+    eventually("the port closes", || site.connect(8080).is_none());
+    drop(held);
+    assert_eq!(client.response().body, "hello\n");
+    assert!(daemon.process.0.wait().unwrap().success());
+}
+
+#[test]
+fn a_port_in_use_is_named() {
+    let Some(site) = Site::new("") else { return };
+    let _holder = site.lab.host.listen(([127, 0, 0, 1], 8080));
+    let error = site.lab.command("run").fails_with(1);
+    assert!(
+        error.contains("cannot listen on 127.0.0.1:8080") && error.contains("try:"),
+        "{error}"
+    );
+}
+
+#[test]
+fn curl_retries_once_and_gets_in() {
+    let rule = "http = [{ name = 'site', rate = '1/3s', burst = 1 }]";
+    let Some(site) = installed("curl").then(|| Site::new(rule)).flatten() else {
+        return;
+    };
+    let _daemon = site.run();
+    // Its own first pause is a second, so only following Retry-After gets it in with one retry.
+    eventually("curl is refused at first", || {
+        site.status(8080);
+        let options = "--noproxy * --no-progress-meter --fail --retry 1 http://127.0.0.1:8080/";
+        let said = site
+            .lab
+            .host
+            .command("curl")
+            .args(options.split(' '))
+            .says();
+        assert!(said.contains("hello"), "{said}");
+        said.contains("Will retry in")
+    });
+}
