@@ -61,7 +61,7 @@ impl Origin {
 pub(crate) struct Ruling {
     engine: Arc<Engine>,
     decision: Decision,
-    at: Moment,
+    pub at: Moment,
 }
 
 impl Limiter {
@@ -84,7 +84,7 @@ impl Limiter {
             client: engine.trust().client(origin.peer, &head.headers),
         };
         let mut ruling = self.rule_on(engine, &arrival).await;
-        if let Some(refusal) = ruling.refusal(&head.headers) {
+        if let Some(refusal) = ruling.refusal(|| Format::accepted(&head.headers)) {
             return Ok(refusal.map(ResponseBody::whole));
         }
         let mut response = next(Request::from_parts(head, body)).await?;
@@ -98,6 +98,31 @@ impl Limiter {
         let mut decision = Decision::default();
         engine.claim(request, &mut decision);
         let at = self.charge(&engine, &mut decision).await;
+        self.record(engine, request, decision, at)
+    }
+
+    /// The ruling on a request that the counters in memory refuse as they stand. For any other it
+    /// changes nothing, and [`Limiter::handle`] must decide.
+    #[cfg(feature = "server")]
+    pub(crate) fn refuse_outright(
+        &self,
+        engine: Arc<Engine>,
+        request: &impl RequestView,
+    ) -> Option<Ruling> {
+        let (mut decision, at) = (Decision::default(), self.clock().now());
+        engine.claim(request, &mut decision);
+        engine.read(&mut decision.claims, at);
+        let stands = decision.is_refused() && self.outlived(&decision, at).is_none();
+        stands.then(|| self.record(engine, request, decision, at))
+    }
+
+    fn record(
+        &self,
+        engine: Arc<Engine>,
+        request: &impl RequestView,
+        decision: Decision,
+        at: Moment,
+    ) -> Ruling {
         engine.count(&decision);
         self.0.sampler.offer(&engine, request, &decision, at);
         Ruling {
@@ -107,24 +132,25 @@ impl Limiter {
         }
     }
 
-    /// Gives each claim its reading and verdict. Only this and [`Limiter::refund_uncounted`] know
-    /// where the counters are.
+    /// Gives each claim its reading and verdict. Only this, [`Limiter::refuse_outright`] and
+    /// [`Limiter::refund_uncounted`] know where the counters are.
     async fn charge(&self, engine: &Engine, decision: &mut Decision) -> Moment {
         let mut at = self.clock().now();
         loop {
             engine.charge(&mut decision.claims, at);
-            // A request that read the clock later may have been charged first. By this one's
-            // older time the bucket then looks a little emptier than it is.
-            let wait = decision.refusing().map(|claim| claim.reading.wait);
-            let Some(wait) = wait.filter(|wait| *wait < LONGEST_STALL) else {
-                return at;
-            };
-            let now = self.clock().now();
-            if now.ticks.after(at.ticks) < wait {
-                return at;
+            match self.outlived(decision, at) {
+                Some(now) => at = now,
+                None => return at,
             }
-            at = now;
         }
+    }
+
+    /// The time now, if a refusal's wait is over already. A request that read the clock later may
+    /// have been charged first, and by the older time its bucket looks a little emptier than it is.
+    fn outlived(&self, decision: &Decision, at: Moment) -> Option<Moment> {
+        let wait = decision.refusing()?.reading.wait;
+        let now = (wait < LONGEST_STALL).then(|| self.clock().now())?;
+        (now.ticks.after(at.ticks) >= wait).then_some(now)
     }
 
     /// Under `count_status`, a request is charged on arrival, so that parallel guesses cannot
@@ -140,14 +166,14 @@ impl Limiter {
 }
 
 impl Ruling {
-    /// The whole refusal, if the request with these headers is refused.
-    pub fn refusal(&self, request: &HeaderMap) -> Option<Response<Bytes>> {
+    /// The whole refusal, if the request is refused.
+    pub fn refusal(&self, format: impl FnOnce() -> Format) -> Option<Response<Bytes>> {
         if self.decision.listing == Listing::Denied {
-            return Some(DENIED.response(Format::accepted(request), None));
+            return Some(DENIED.response(format(), None));
         }
         let claim = self.decision.refusing()?;
         let words = &self.engine.rules()[claim.rule].words;
-        let format = Format::accepted(request);
+        let format = format();
         let mut response = match claim.reading.wait {
             Reading::NEVER => words.never_fits.response(format, None),
             wait => words.over_limit.response(format, Some(wait.to_duration())),

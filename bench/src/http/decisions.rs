@@ -142,11 +142,12 @@ pub fn rules() -> Result<()> {
         engine(&(0..count).map(rule).collect::<String>())
     };
     let (one, thousand, clock) = (with_rules(1)?, with_rules(1000)?, Clock::system());
+    let wide = engine("http = [{ name = 'r', paths = ['/api/*'], rate = '1/s', burst = 1 }]")?;
     let targets: Vec<_> = (0..1000)
         .map(|rule| route(rule) + "/items/12345?page=2")
         .collect();
-    let contenders = [(&one, 1), (&thousand, 1), (&thousand, 1000)];
-    let [alone, among, spread] = report::medians(ROUNDS, contenders, |&(engine, paths)| {
+    let contenders = [(&one, 1), (&thousand, 1), (&wide, 1000), (&thousand, 1000)];
+    let [alone, among, wide, spread] = report::medians(ROUNDS, contenders, |&(engine, paths)| {
         time(1, paths, || {
             let (mut decision, targets, clock) = (Decision::default(), &targets, &clock);
             move |path| {
@@ -157,13 +158,10 @@ pub fn rules() -> Result<()> {
         })
     });
     report::heading("Path rules: a whole decision, on a request that one rule matches");
-    report::figure("one rule", alone, "ns");
+    report::figure("one rule, the same request", alone, "ns");
     report::figure("1,000 rules, the same request", among, "ns");
-    report::figure(
-        "1,000 rules, requests for all of them at random",
-        spread,
-        "ns",
-    );
+    report::figure("one rule, 1,000 requests at random", wide, "ns");
+    report::figure("1,000 rules, one for each of those requests", spread, "ns");
     report::ratio(
         "1,000 over one, the same request",
         among / alone,
@@ -171,7 +169,7 @@ pub fn rules() -> Result<()> {
     );
     report::ratio(
         "1,000 over one, requests at random",
-        spread / alone,
+        spread / wide,
         Target::AtMost(2.0),
     );
     Ok(())

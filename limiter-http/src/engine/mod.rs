@@ -222,12 +222,17 @@ impl Engine {
         }
     }
 
-    fn charge_several(&self, claims: &mut [Claim], now: Moment) {
+    /// Gives each claim its reading and verdict, and charges none.
+    pub fn read(&self, claims: &mut [Claim], now: Moment) {
         for claim in claims.iter_mut() {
             let counters = self.rules[claim.rule].counters();
             claim.reading = counters.read(claim.caller, claim.cost, now);
             claim.judge(false);
         }
+    }
+
+    fn charge_several(&self, claims: &mut [Claim], now: Moment) {
+        self.read(claims, now);
         for enforced in [true, false] {
             let in_group = |claim: &Claim| claim.enforced == enforced;
             if claims

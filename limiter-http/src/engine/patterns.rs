@@ -1,5 +1,10 @@
 //! Many `*` patterns in one trie, so that matching costs about the same however many there are.
 
+use smallvec::SmallVec;
+
+/// Patterns are UTF-8, which leaves bytes unused, so no node has this many children.
+const NO_CHILD: u8 = u8::MAX;
+
 /// A set of patterns, each with a number.
 #[derive(Debug, Default)]
 pub struct Patterns {
@@ -9,11 +14,12 @@ pub struct Patterns {
 #[derive(Debug, Default)]
 struct Node {
     /// The text that leads here from the parent, after the byte that chose this child.
-    label: Vec<u8>,
+    label: SmallVec<[u8; 16]>,
     /// The patterns that end here.
-    ends: Vec<u32>,
-    /// The byte that chooses each child.
-    firsts: Vec<u8>,
+    ends: SmallVec<[u32; 4]>,
+    /// For each byte from `lowest` on, the child that it chooses, or [`NO_CHILD`].
+    choices: SmallVec<[u8; 16]>,
+    lowest: u8,
     children: Vec<Node>,
     star: Option<Box<Node>>,
 }
@@ -64,7 +70,7 @@ impl Patterns {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.root.ends.is_empty() && self.root.firsts.is_empty() && self.root.star.is_none()
+        self.root.ends.is_empty() && self.root.children.is_empty() && self.root.star.is_none()
     }
 
     /// Reports the number of each pattern that matches all of `text`, at least once.
@@ -93,14 +99,17 @@ impl Node {
         let Some((&first, text)) = text.split_first() else {
             return self;
         };
-        let known = self.firsts.iter().position(|&byte| byte == first);
-        let index = known.unwrap_or_else(|| {
-            self.firsts.push(first);
-            self.children.push(Self {
-                label: text.to_vec(),
-                ..Self::default()
-            });
-            self.firsts.len() - 1
+        let index = self
+            .choice(first)
+            .filter(|&index| index < self.children.len());
+        let index = index.unwrap_or_else(|| {
+            self.adopt(
+                first,
+                Self {
+                    label: text.into(),
+                    ..Self::default()
+                },
+            )
         });
         let child = &mut self.children[index];
         let pairs = child.label.iter().zip(text);
@@ -108,17 +117,43 @@ impl Node {
         if shared < child.label.len() {
             let mut below = std::mem::take(child);
             child.label = below.label.drain(..shared).collect();
-            child.firsts.push(below.label.remove(0));
-            child.children.push(below);
+            child.adopt(below.label.remove(0), below);
         }
         child.descend(&text[shared..])
+    }
+
+    fn adopt(&mut self, first: u8, child: Self) -> usize {
+        let lowest = if self.children.is_empty() {
+            first
+        } else {
+            first.min(self.lowest)
+        };
+        if !self.children.is_empty() {
+            self.choices
+                .insert_many(0, (lowest..self.lowest).map(|_| NO_CHILD));
+        }
+        self.lowest = lowest;
+        let (place, index) = (usize::from(first - lowest), self.children.len());
+        self.choices
+            .resize(self.choices.len().max(place + 1), NO_CHILD);
+        self.choices[place] = index as u8;
+        self.children.push(child);
+        index
+    }
+
+    /// A lookup rather than a search, whose length the CPU could not predict.
+    #[inline]
+    fn choice(&self, byte: u8) -> Option<usize> {
+        self.choices
+            .get(usize::from(byte.checked_sub(self.lowest)?))
+            .map(|&index| index.into())
     }
 
     /// The child that `text` begins with, and what is left of `text`.
     #[inline]
     fn step<'t>(&self, text: &'t [u8]) -> Option<(&Self, &'t [u8])> {
         let (first, text) = text.split_first()?;
-        let child = &self.children[self.firsts.iter().position(|byte| byte == first)?];
+        let child = self.children.get(self.choice(*first)?)?;
         let (label, rest) = text.split_at_checked(child.label.len())?;
         // Labels are too short for a call to `memcmp` to pay.
         label.iter().eq(&child.label).then_some((child, rest))
@@ -143,7 +178,7 @@ impl Node {
                 })
             {
                 star.ends.iter().copied().for_each(&mut *found);
-                if !star.firsts.is_empty() {
+                if !star.children.is_empty() {
                     star.search(text, found);
                 }
             }

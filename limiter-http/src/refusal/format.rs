@@ -13,7 +13,10 @@ pub enum Format {
 impl Format {
     /// The one of the three that is named with the highest weight; the first of equals.
     pub fn accepted(headers: &HeaderMap) -> Self {
-        let lines = crate::view::lines(headers, &ACCEPT);
+        Self::among(crate::view::lines(headers, &ACCEPT))
+    }
+
+    pub(crate) fn among<'a>(lines: impl Iterator<Item = &'a [u8]>) -> Self {
         let ranges = lines.flat_map(|line| line.split(|&byte| byte == b','));
         let mut best = (Self::Text, 0.0);
         for range in ranges {

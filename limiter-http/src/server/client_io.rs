@@ -9,13 +9,17 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
+use super::socket::Socket;
+
+/// Most requests fit, so reading ahead costs no call of its own.
+pub(super) const READ_AHEAD: usize = 4000;
 /// How long input is read and dropped before closing. Closing on unread input sends a reset,
 /// which can destroy a refusal before the client has read it.
-const LINGER: Duration = Duration::from_secs(5);
+pub(super) const LINGER: Duration = Duration::from_secs(5);
 
 /// Only its connection's thread touches this. It is atomic because hyper upgrades only sockets
 /// that could be sent to another.
@@ -107,9 +111,9 @@ impl Drop for Streaming {
 }
 
 pub(super) struct ClientIo {
-    stream: TcpStream,
-    /// What was read to learn the protocol, and is given back first.
-    early: BytesMut,
+    stream: Socket,
+    /// What has been read ahead, and is given back first.
+    pub early: BytesMut,
     activity: Arc<Activity>,
     /// HTTP/2 sends frames of its own between requests, which begin no head.
     reads_begin_heads: bool,
@@ -119,12 +123,18 @@ pub(super) struct ClientIo {
 impl ClientIo {
     pub fn new(stream: TcpStream, early: BytesMut, activity: Arc<Activity>, http1: bool) -> Self {
         Self {
-            stream,
+            stream: Socket(stream),
             early,
             activity,
             reads_begin_heads: http1,
             lingering: None,
         }
+    }
+
+    /// Reads more into `early`.
+    pub async fn read_early(&mut self) -> io::Result<usize> {
+        self.early.reserve(READ_AHEAD);
+        self.stream.0.read_buf(&mut self.early).await
     }
 
     fn note_write(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {

@@ -1,5 +1,6 @@
 //! One client connection, from its first byte until it closes or overstays.
 
+use std::cell::{Cell, OnceCell};
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::io;
@@ -22,18 +23,17 @@ use proxy_header::{ParseConfig, ProxyHeader};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
-use super::client_io::{Activity, ClientIo, Waiting};
+use super::client_io::{Activity, ClientIo, READ_AHEAD, Waiting};
 use super::decide;
 use super::door::Seat;
 use super::proxy::{BUFFER, Download};
+use super::rebuff::rebuff;
 use super::stillness::Stillness;
 use crate::ResponseBody;
 
 const LARGEST_HEAD: usize = 64 * 1024;
 const MOST_STREAMS: u32 = 128;
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0";
-/// Most requests fit, so learning the protocol costs no read of its own.
-const FIRST_READ: usize = 1000;
 /// How long a closing door waits for the first request of a connection that it has accepted.
 const LAST_CALL: Duration = Duration::from_secs(1);
 
@@ -42,7 +42,9 @@ pub(super) struct Visit {
     pub seat: Seat,
     /// The other end, or the client that its PROXY header names.
     pub peer: IpAddr,
-    pub peer_text: std::cell::OnceCell<HeaderValue>,
+    pub peer_text: OnceCell<HeaderValue>,
+    /// The last request had no body, and was refused.
+    pub refused: Cell<bool>,
     pub activity: Arc<Activity>,
 }
 
@@ -96,35 +98,66 @@ pub(super) async fn serve(seat: Seat, stream: TcpStream, peer: IpAddr) {
     let visit = Rc::new(Visit {
         seat,
         peer: named.unwrap_or(peer),
-        peer_text: Default::default(),
+        peer_text: OnceCell::new(),
+        refused: Cell::new(false),
         activity: Arc::default(),
     });
     let is_http1 = !early.starts_with(HTTP2_PREFACE);
-    let io = TokioIo::new(ClientIo::new(
-        stream,
-        early,
-        visit.activity.clone(),
-        is_http1,
-    ));
-    let service = service_fn(|request| answer(visit.clone(), request));
-    if is_http1 {
-        let connection = http1::Builder::new()
-            .header_read_timeout(None)
-            .max_header_size(LARGEST_HEAD)
-            .max_buf_size(BUFFER)
-            .serve_connection(io, service)
-            .with_upgrades();
-        watch(&visit, &timeouts, connection, |c| c.graceful_shutdown()).await;
-    } else {
-        let connection = http2::Builder::new(OnThisThread)
-            .max_concurrent_streams(MOST_STREAMS)
-            .max_header_list_size(LARGEST_HEAD as u32)
-            .serve_connection(io, service);
-        Box::pin(watch(&visit, &timeouts, connection, |c| {
-            c.graceful_shutdown()
-        }))
-        .await;
+    let mut io = ClientIo::new(stream, early, visit.activity.clone(), is_http1);
+    if !is_http1 {
+        return Box::pin(serve_http2(&visit, &timeouts, io)).await;
     }
+    loop {
+        if site.gateway.is_some() {
+            let rebuffing = pin!(rebuff(&visit, &mut io));
+            let stop = |_: Pin<&mut _>| matches!(visit.activity.waiting(), Waiting::NextRequest(_));
+            let End::Finished(Ok(true)) = watch(&visit, &timeouts, rebuffing, stop).await else {
+                return;
+            };
+        }
+        match Box::pin(serve_http1(&visit, &timeouts, io)).await {
+            Some(handed_back) => io = handed_back,
+            None => return,
+        }
+    }
+}
+
+/// Gives the connection back if it is between requests after a refusal.
+async fn serve_http1(visit: &Rc<Visit>, timeouts: &Timeouts, io: ClientIo) -> Option<ClientIo> {
+    let service = service_fn(|request| {
+        visit.refused.set(false);
+        answer(visit.clone(), request)
+    });
+    let mut connection = http1::Builder::new()
+        .header_read_timeout(None)
+        .max_header_size(LARGEST_HEAD)
+        .max_buf_size(BUFFER)
+        .serve_connection(TokioIo::new(io), service)
+        .with_upgrades();
+    let finish = |connection: Pin<&mut http1::UpgradeableConnection<_, _>>| {
+        connection.graceful_shutdown();
+        false
+    };
+    let End::AfterRefusal = watch(visit, timeouts, Pin::new(&mut connection), finish).await else {
+        return None;
+    };
+    let parts = connection.into_parts()?;
+    let mut io = parts.io.into_inner();
+    io.early = [parts.read_buf, io.early.freeze()].concat()[..].into();
+    Some(io)
+}
+
+async fn serve_http2(visit: &Rc<Visit>, timeouts: &Timeouts, io: ClientIo) {
+    let service = service_fn(|request| answer(visit.clone(), request));
+    let connection = http2::Builder::new(OnThisThread)
+        .max_concurrent_streams(MOST_STREAMS)
+        .max_header_list_size(LARGEST_HEAD as u32)
+        .serve_connection(TokioIo::new(io), service);
+    let finish = |connection: Pin<&mut http2::Connection<_, _, _>>| {
+        connection.graceful_shutdown();
+        false
+    };
+    watch(visit, timeouts, pin!(connection), finish).await;
 }
 
 /// Reads past the PROXY header, if one is due, and far enough to tell HTTP/2 from HTTP/1.
@@ -132,7 +165,7 @@ async fn greet(
     mut stream: TcpStream,
     mut expects_header: bool,
 ) -> io::Result<(TcpStream, BytesMut, Option<IpAddr>)> {
-    let mut early = BytesMut::with_capacity(FIRST_READ);
+    let mut early = BytesMut::with_capacity(READ_AHEAD);
     let mut named = None;
     while expects_header || HTTP2_PREFACE.starts_with(&early) {
         if stream.read_buf(&mut early).await? == 0 {
@@ -170,35 +203,54 @@ async fn answer(
     })
 }
 
-/// Runs `connection` until it ends or overstays, and has it `finish` if its door closes.
+enum End<T> {
+    Finished(T),
+    /// It overstayed, or its door closed.
+    Cut,
+    /// It is between requests, and the last was refused.
+    AfterRefusal,
+}
+
+/// Runs `connection` under the timeouts. If its door closes, `finish` tells it so, and says whether
+/// it may be cut at once.
 async fn watch<C: Future>(
     visit: &Visit,
     timeouts: &Timeouts,
-    connection: C,
-    finish: impl FnOnce(Pin<&mut C>),
-) {
-    let site = &visit.seat.0;
-    let mut connection = pin!(connection);
+    mut connection: Pin<&mut C>,
+    finish: impl FnOnce(Pin<&mut C>) -> bool,
+) -> End<C::Output> {
+    let (site, activity) = (&visit.seat.0, &visit.activity);
     let mut finish = Some(finish);
-    let mut stillness = Stillness::new(timeouts.client.min(timeouts.idle));
-    // Polled once, to leave this task's waker. After that the flag is cheaper to look at.
+    let mut stillness = None;
     let mut on_closing = pin!(site.on_closing.notified());
-    let _ = poll_fn(|cx| Poll::Ready(on_closing.as_mut().poll(cx))).await;
     poll_fn(|cx| {
-        if connection.as_mut().poll(cx).is_ready() {
-            return Poll::Ready(());
+        if let Poll::Ready(output) = connection.as_mut().poll(cx) {
+            return Poll::Ready(End::Finished(output));
         }
         if let Some(finish) = finish.take_if(|_| site.closing.get()) {
-            finish(connection.as_mut());
+            if finish(connection.as_mut()) {
+                return Poll::Ready(End::Cut);
+            }
             cx.waker().wake_by_ref();
         }
-        match stillness.poll(cx, || visit.activity.waiting()) {
+        if visit.refused.take()
+            && finish.is_some()
+            && matches!(activity.waiting(), Waiting::NextRequest(_))
+        {
+            return Poll::Ready(End::AfterRefusal);
+        }
+        let stillness = stillness.get_or_insert_with(|| {
+            // Polled once, to leave this task's waker. After that the flag is cheaper to look at.
+            let _ = on_closing.as_mut().poll(cx);
+            Stillness::new(timeouts.client.min(timeouts.idle))
+        });
+        match stillness.poll(cx, || activity.waiting()) {
             Duration::ZERO => Poll::Pending,
-            still if still < timeouts.allow(visit.activity.waiting()) => Poll::Pending,
-            _ => Poll::Ready(()),
+            still if still < timeouts.allow(activity.waiting()) => Poll::Pending,
+            _ => Poll::Ready(End::Cut),
         }
     })
-    .await;
+    .await
 }
 
 #[derive(Clone)]

@@ -79,7 +79,7 @@ pub(super) async fn answer(limiter: &Limiter, peer: IpAddr, head: Parts) -> Resp
         client: trust.client_by(named_in.unwrap_or(&usual), peer, &head.headers),
     };
     let ruling = limiter.rule_on(engine, &request).await;
-    match ruling.refusal(&head.headers) {
+    match ruling.refusal(|| Format::accepted(&head.headers)) {
         Some(refusal) if for_nginx => in_headers(refusal),
         Some(refusal) => refusal,
         None => {

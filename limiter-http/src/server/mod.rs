@@ -8,6 +8,8 @@ mod connection;
 mod decide;
 mod door;
 mod proxy;
+mod rebuff;
+mod socket;
 mod stillness;
 
 use std::io;

@@ -43,7 +43,8 @@ fn admits_what_limit_req_admits() {
     });
     let text = format!(
         "daemon off; master_process off; pid {}/pid; error_log stderr crit; events {{}}
-        http {{ access_log off; keepalive_requests 100000; keepalive_timeout 1h; limit_req_status 429;
+        env FAKETIME_TIMESTAMP_FILE; env FAKETIME_NO_CACHE; env FAKETIME_DONT_FAKE_MONOTONIC;
+        http {{ access_log off; limit_req_status 429;
             {zones} server {{ listen 127.0.0.1:80; {locations} }} }}",
         folder.path().display()
     );
@@ -62,7 +63,6 @@ fn admits_what_limit_req_admits() {
         .background();
     let connect = || namespace.run(|| TcpStream::connect("127.0.0.1:80"));
     eventually("nginx listens", || connect().is_ok());
-    let mut nginx = Connection::over(connect().unwrap());
 
     let rules = each(|rate, burst| {
         format!(
@@ -84,6 +84,8 @@ fn admits_what_limit_req_admits() {
             random.u8(..2)
         );
         let request = limiter_tests::http::head(&request, &[]);
+        // nginx reads its clock only when it wakes, which a new connection makes sure of.
+        let mut nginx = Connection::over(connect().unwrap());
         let [theirs, ours] =
             [&mut nginx, &mut limiter].map(|it| it.send(&request).read_head().unwrap().status());
         assert_eq!(ours, theirs, "request {step}, at {now} ms: {request}");

@@ -379,3 +379,57 @@ fn a_drain_finishes_requests_in_flight_and_closes_the_rest() {
     assert_eq!(busy.response().body, "ok");
     drain.join().unwrap();
 }
+
+#[test]
+fn a_refusal_is_the_same_by_the_short_way_and_keeps_its_place_in_a_pipeline() {
+    let rig = Rig::new(
+        Way::Proxy,
+        "http = [{ name = 'r', paths = ['/no'], rate = '1/h', burst = 1 }]",
+    );
+    rig.ask("GET /no", &[]);
+    let undated = |mut response: Message| {
+        assert!(response.header("date").ends_with(" GMT"));
+        response.headers.retain(|header| header.0 != "date");
+        response.headers.sort();
+        format!("{response:?}")
+    };
+    for last in ["Accept: text/html", "Connection: close"] {
+        let by_hyper = rig.ask("GET /no", &["Content-Length: 0", last]);
+        assert_eq!(undated(rig.ask("GET /no", &[last])), undated(by_hyper));
+    }
+
+    // A request inside a body must stay a body, wherever the bytes are cut.
+    let (refused, admitted) = (head("GET /no", &[]), head("GET /yes", &[]));
+    let wrapped = head("GET /yes", &[&format!("Content-Length: {}", refused.len())]) + &refused;
+    let stream = [
+        &refused, &admitted, &refused, &refused, &wrapped, &refused, &admitted,
+    ];
+    let stream = stream.map(String::as_str).concat();
+    for cut in (0..stream.len()).step_by(5) {
+        let mut client = rig.connect();
+        client.send(&stream[..cut]);
+        let first = (cut >= refused.len()).then(|| client.response().status());
+        client.send(&stream[cut..]);
+        let first = first.unwrap_or_else(|| client.response().status());
+        let rest = [(); 6].map(|()| client.response().status());
+        assert_eq!(
+            (first, rest),
+            (429, [200, 429, 429, 200, 429, 200]),
+            "cut at {cut}"
+        );
+        assert_eq!(
+            client
+                .send(&head("HEAD /no", &["Connection: close"]))
+                .read_head()
+                .unwrap()
+                .status(),
+            429
+        );
+        assert_eq!(client.until_closed(), 0);
+    }
+    let rounds = stream.len().div_ceil(5) as u64;
+    assert_eq!(
+        rig.limiter.engine().rules()[0].counts().refused,
+        4 + 5 * rounds
+    );
+}

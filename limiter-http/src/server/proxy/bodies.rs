@@ -1,5 +1,6 @@
 //! The two bodies of a proxied exchange. Both stream, and neither is ever held whole.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use hyper::body::Incoming;
 
 use super::link::{Link, Progress};
 use super::{Fault, Gateway};
-use crate::server::client_io::{Activity, Streaming};
+use crate::server::client_io::{Activity, LINGER, Streaming};
 
 /// A request's body on its way to the upstream; `None` if it has none.
 pub(super) struct Upload(pub Option<Sending>);
@@ -67,6 +68,14 @@ impl Body for Upload {
             .as_ref()
             .map_or(SizeHint::with_exact(0), |sending| sending.body.size_hint())
     }
+}
+
+/// Reads a refused HTTP/2 request's body for a while. Dropping it resets the stream, and some
+/// clients then report the reset in place of the refusal.
+pub(super) async fn discard(mut body: Incoming) {
+    let read =
+        async { while let Some(Ok(_)) = poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)).await {} };
+    let _ = tokio::time::timeout(LINGER, read).await;
 }
 
 /// A response's body on its way to the client. It carries the link, and then gives it back.

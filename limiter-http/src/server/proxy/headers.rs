@@ -9,6 +9,7 @@ use http::header::{
 };
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version};
+use smallvec::SmallVec;
 
 use super::Fault;
 use crate::Trust;
@@ -25,13 +26,18 @@ pub(super) fn vet(head: &Parts) -> Result<(), Fault> {
         return Err(Fault::Unsupported);
     }
     let mut hosts = lines(&head.headers, &HOST);
-    // An application would split these in a way of its own, and could see another host than the rules.
-    let is_plain = |host: &[u8]| !host.iter().any(|byte| b", \t/\\@".contains(byte));
     match (hosts.next(), hosts.next()) {
-        (Some(host), None) if is_plain(host) => Ok(()),
+        (Some(host), None) if is_plain_host(host) => Ok(()),
         (None, _) if head.uri.authority().is_some() || head.version == Version::HTTP_10 => Ok(()),
         _ => Err(Fault::BadHost),
     }
+}
+
+/// An application would split any other in a way of its own, and could see another host than the rules.
+pub(in crate::server) fn is_plain_host(host: &[u8]) -> bool {
+    !host
+        .iter()
+        .any(|byte| matches!(byte, b',' | b' ' | b'\t' | b'/' | b'\\' | b'@'))
 }
 
 fn tokens<'a>(
@@ -75,11 +81,10 @@ pub(super) fn strip(
                 | PROXY_AUTHORIZATION
         ) || matches!(name.as_str(), "keep-alive" | "proxy-connection")
     };
-    let mut doomed: Vec<HeaderName> = headers
-        .keys()
-        .filter(|name| is_hop(name) || also(name))
-        .cloned()
-        .collect();
+    let mut doomed = SmallVec::<[HeaderName; 4]>::new();
+    for name in headers.keys().filter(|name| is_hop(name) || also(name)) {
+        doomed.push(name.clone());
+    }
     if doomed.contains(&CONNECTION) {
         let named =
             tokens(headers, &CONNECTION).filter(|token| !token.eq_ignore_ascii_case(b"keep-alive"));

@@ -23,6 +23,7 @@ use tokio::net::TcpStream;
 
 use super::bodies::Upload;
 use super::{BUFFER, Fault};
+use crate::server::socket::Socket;
 use crate::server::stillness::Stillness;
 
 type Driver = Pin<Box<dyn Future<Output = hyper::Result<()>>>>;
@@ -86,7 +87,9 @@ impl Link {
             .map_err(Fault::Unreachable)?;
         stream.set_nodelay(true).map_err(Fault::Unreachable)?;
         let mut builder = http1::Builder::new();
-        let handshake = builder.max_buf_size(BUFFER).handshake(TokioIo::new(stream));
+        let handshake = builder
+            .max_buf_size(BUFFER)
+            .handshake(TokioIo::new(Socket(stream)));
         let (sender, connection) = handshake.await.map_err(Fault::BadResponse)?;
         let relay = Arc::new(Relay::default());
         relay.wake_by_ref();

@@ -13,10 +13,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 pub(super) use bodies::Download;
-use bodies::{Sending, Upload};
+use bodies::{Sending, Upload, discard};
 use fault::Fault;
 use headers::Peer;
-pub(super) use headers::X_FORWARDED_HOST;
+pub(super) use headers::{X_FORWARDED_HOST, is_plain_host};
 use http::header::TRANSFER_ENCODING;
 use http::request::Parts;
 use http::{HeaderValue, Request, Response, StatusCode, Version};
@@ -99,22 +99,32 @@ impl Gateway {
         if let Err(fault) = headers::vet(&head) {
             return self.fail(&fault, Format::accepted(&head.headers));
         }
-        let forward = |request: Request<Incoming>| async {
-            let format = Format::accepted(request.headers());
-            let answer = self.forward(visit, request).await;
+        let (version, has_body) = (head.version, !body.is_end_stream());
+        let unread = Cell::new(Some(body));
+        let forward = |request: Request<()>| async {
+            let (head, ()) = request.into_parts();
+            let (format, body) = (Format::accepted(&head.headers), unread.take());
+            let answer = self
+                .forward(visit, head, body.expect("it is forwarded once"))
+                .await;
             Ok::<_, Infallible>(answer.unwrap_or_else(|fault| self.fail(&fault, format)))
         };
-        let (request, origin) = (Request::from_parts(head, body), Origin::new(visit.peer));
+        let (request, origin) = (Request::from_parts(head, ()), Origin::new(visit.peer));
         let Ok(answer) = self.common.limiter.handle(request, origin, forward).await;
+        match (unread.take(), version, has_body) {
+            (Some(_), Version::HTTP_11, false) => visit.refused.set(true),
+            (Some(body), Version::HTTP_2, true) => drop(tokio::task::spawn_local(discard(body))),
+            _ => {}
+        }
         answer.map(ResponseBody::flatten)
     }
 
     async fn forward(
         self: &Rc<Self>,
         visit: &Rc<Visit>,
-        request: Request<Incoming>,
+        mut head: Parts,
+        body: Incoming,
     ) -> Result<Answer, Fault> {
-        let (mut head, body) = request.into_parts();
         if body.size_hint().lower() > self.settings.max_body {
             return Err(Fault::TooLarge);
         }
