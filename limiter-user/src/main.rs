@@ -6,16 +6,20 @@ mod clock;
 mod commands;
 mod daemon;
 mod document;
+mod explain;
 mod history;
 mod http_tier;
 mod kernel;
 mod net;
 mod paths;
 mod replay;
+mod sighting;
 mod state;
 mod status;
 mod survey;
+mod top;
 
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -34,8 +38,15 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     match cli.command.run(&cli.paths) {
         Ok(()) => ExitCode::SUCCESS,
+        // The reader has what it wanted, as in `limiter deny list | head`.
+        Err(error)
+            if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe)
+                && error.chain().count() == 1 =>
+        {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
-            eprintln!("error: {error:#}");
+            let _ = writeln!(io::stderr(), "error: {error:#}");
             ExitCode::FAILURE
         }
     }

@@ -1,28 +1,43 @@
 //! What is in force now, and what it has counted.
 
+use std::thread;
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use limiter_common::counters::PacketCounts;
 use limiter_common::rules::Rule;
 use limiter_common::table::WAYS;
+use limiter_http::Counts;
+use limiter_http::server::ServerCounts;
 use limiter_policy::{Mode, Tier};
 use serde::Serialize;
 
 use crate::change::drift;
-use crate::daemon::control::{self, Request};
-use crate::http_tier::message::{Answer, Counters, Question};
+use crate::daemon::control::{self, Report, Request};
+use crate::http_tier::message::Counters;
 use crate::kernel::{Attached, Kernel, Links, Pins};
 use crate::net::devices;
 use crate::paths::Paths;
-use crate::state::Folder;
+use crate::sighting::DENIED;
+use crate::state::{Folder, State};
+
+pub const NOT_RUNNING: &str = "`limiter run` is not running, so no HTTP is served";
+const LONGEST_CHANGE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default, Serialize)]
 pub struct Status {
     pub interfaces: Vec<Attached>,
+    /// The interfaces that should carry the programs, and do not.
+    pub unprotected: Vec<String>,
+    /// Whether `limiter run` answers.
+    pub daemon: bool,
     pub rules: Vec<RuleStatus>,
     #[serde(with = "PacketCountsJson")]
     pub packets: PacketCounts,
+    pub http: Option<HttpStatus>,
     /// All the kernel's tables together.
     pub memory_bytes: u64,
+    pub live_entries: usize,
     /// The panic switch.
     pub observes: bool,
     pub undone_in_seconds: Option<u64>,
@@ -44,6 +59,14 @@ pub struct RuleStatus {
     pub memory_bytes: u64,
 }
 
+#[derive(Debug, Serialize)]
+pub struct HttpStatus {
+    /// What `allow` admitted, and what `deny` refused or would have.
+    pub listed: Counts,
+    #[serde(flatten)]
+    pub server: ServerCounts,
+}
+
 #[derive(Serialize)]
 #[serde(remote = "PacketCounts")]
 struct PacketCountsJson {
@@ -60,31 +83,118 @@ struct PacketCountsJson {
     unmatched: u64,
 }
 
+/// The verdicts of a rule, or of something that decides in place of the rules.
+pub struct Tally {
+    /// In brackets unless it is a rule's.
+    pub name: String,
+    pub tier: Tier,
+    pub is_rule: bool,
+    /// Admitted, refused, and would refuse.
+    pub counts: [u64; 3],
+}
+
 impl Status {
     pub fn gather(paths: &Paths) -> Result<Self> {
-        let state = Folder::new(&paths.state_dir).read()?;
-        let pins = Pins::new(&paths.pin_dir);
-        let mut status = Self {
-            observes: state.in_force().observe,
-            undone_in_seconds: state.undone_in_seconds(),
-            drift: drift(&state, &pins)?,
-            ..Self::default()
+        // A change that is being made looks like drift, so that is believed only if it lasts.
+        let (folder, start) = (Folder::new(&paths.state_dir), Instant::now());
+        let mut is_settled = false;
+        let (state, mut status) = loop {
+            let state = folder.read()?;
+            match Self::of_kernel(&state, &Pins::new(&paths.pin_dir)) {
+                Ok(status) if status.drift.is_empty() => break (state, status),
+                status if is_settled => break (state, status?),
+                _ if folder.is_changing() && start.elapsed() < LONGEST_CHANGE => {
+                    thread::sleep(Duration::from_millis(10))
+                }
+                _ => is_settled = true,
+            }
         };
-        // A user who cannot see the pins is told so by `drift`, if there should be some.
-        if pins.exist()
-            && let Some(kernel) = Kernel::open(&pins)?
-        {
-            status.interfaces = Links(&pins).limited(&kernel, &devices()?);
-            status.add_packet_tier(&kernel)?;
-        }
-        let asked = control::ask(&paths.state_dir, &Request::Http(Question::Counters))?;
-        if let Some(Answer::Counters(counters)) = asked.flatten() {
-            status.add_http_tier(counters);
+        match control::ask(&paths.state_dir, &Request::Report) {
+            Ok(Some(Report { http, faults })) => {
+                status.daemon = true;
+                status.drift.extend(faults);
+                http.into_iter().for_each(|it| status.add_http_tier(it));
+            }
+            Ok(None) if state.in_force().serves_http => status.drift.push(NOT_RUNNING.to_owned()),
+            Ok(None) => {}
+            Err(error) => status.drift.push(format!("{error:#}")),
         }
         Ok(status)
     }
 
+    fn of_kernel(state: &State, pins: &Pins) -> Result<Self> {
+        let setting = state.in_force();
+        let mut status = Self {
+            live_entries: setting.live.len(),
+            observes: setting.observe,
+            undone_in_seconds: state.undone_in_seconds(),
+            drift: drift(state, pins)?,
+            unprotected: setting
+                .interfaces
+                .iter()
+                .map(|it| it.name.clone())
+                .collect(),
+            ..Self::default()
+        };
+        // A user who cannot see the pins is told so by `drift`, if there should be some.
+        if let Some(kernel) = Kernel::open_if_visible(pins)? {
+            let devices = devices()?;
+            status.interfaces = Links(pins).limited(&kernel, &devices);
+            for device in devices
+                .iter()
+                .filter(|device| status.interfaces.iter().any(|it| it.name == device.name))
+            {
+                status.unprotected.retain(|name| !device.is_named(name));
+            }
+            status.add_packet_tier(&kernel)?;
+        }
+        Ok(status)
+    }
+
+    /// Every verdict that either tier has given, by what gave it.
+    pub fn tallies(&self) -> Vec<Tally> {
+        let tally = |name: &str, tier, is_rule, counts| Tally {
+            name: name.to_owned(),
+            tier,
+            is_rule,
+            counts,
+        };
+        let rule = |it: &RuleStatus| {
+            tally(
+                &it.name,
+                it.tier,
+                true,
+                [it.admitted, it.refused, it.would_refuse],
+            )
+        };
+        let mut tallies: Vec<_> = self.rules.iter().map(rule).collect();
+        if !self.interfaces.is_empty() {
+            let packets = self.packets;
+            let others = [
+                (DENIED, [0, packets.denied, packets.would_deny]),
+                ("(allowed)", [packets.allowed, 0, 0]),
+                ("(replies)", [packets.replies, 0, 0]),
+                ("(housekeeping)", [packets.housekeeping, 0, 0]),
+                ("(fragments)", [0, packets.fragments_refused, 0]),
+                ("(unmatched)", [packets.unmatched, 0, 0]),
+            ];
+            tallies.extend(others.map(|(name, counts)| tally(name, Tier::Packet, false, counts)));
+        }
+        if let Some(HttpStatus { listed, .. }) = &self.http {
+            let others = [
+                (DENIED, [0, listed.refused, listed.would_refuse]),
+                ("(allowed)", [listed.admitted, 0, 0]),
+            ];
+            tallies.extend(others.map(|(name, counts)| tally(name, Tier::Http, false, counts)));
+        }
+        tallies
+    }
+
     fn add_http_tier(&mut self, counters: Counters) {
+        self.http = Some(HttpStatus {
+            listed: counters.listed,
+            server: counters.server,
+        });
         self.rules
             .extend(counters.rules.into_iter().map(|rule| RuleStatus {
                 name: rule.name,

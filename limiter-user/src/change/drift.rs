@@ -4,7 +4,7 @@ use anyhow::Result;
 use limiter_common::machine::Machine;
 use limiter_policy::compile::compile;
 
-use super::reconcile::targets_of;
+use super::attachments::{Attachments, Interfaces};
 use super::{Change, Outcome, guards};
 use crate::kernel::{Kernel, Links, Pins, Programs};
 use crate::net::devices;
@@ -17,14 +17,22 @@ pub fn drift(state: &State, pins: &Pins) -> Result<Vec<String>> {
     if wanted.is_empty() {
         return Ok(drift);
     }
-    let kernel = Kernel::open(pins)?;
-    if pins.exist() && !Programs::are_current(pins) {
+    let (links, devices) = (Links(pins), devices()?);
+    let is_outdated = |device| links.mode(device).is_some() && !links.is_current(device);
+    if let Some(kernel) = Kernel::open(pins)? {
+        if kernel.shared().published.get() != state.serial {
+            drift.push("the last change did not reach the kernel".to_owned());
+        }
+        let strays = devices.iter().filter(|device| {
+            !state.in_force().wants(device)
+                && links.mode(device).is_some()
+                && kernel.limits(device.index)
+        });
+        drift.extend(strays.map(|it| format!("{} is attached, but should not be", it.name)));
+    }
+    if (pins.exist() && !Programs::are_current(pins)) || devices.iter().any(is_outdated) {
         drift.push("the loaded programs are of another build of limiter".to_owned());
     }
-    if kernel.is_some_and(|kernel| kernel.shared().published.get() != state.serial) {
-        drift.push("the last change did not reach the kernel".to_owned());
-    }
-    let (links, devices) = (Links(pins), devices()?);
     for interface in wanted {
         let name = &interface.name;
         match devices.iter().find(|device| device.is_named(name)) {
@@ -46,22 +54,22 @@ pub fn drift(state: &State, pins: &Pins) -> Result<Vec<String>> {
 impl Change<'_> {
     /// Goes as far as [`Change::apply`] can without changing anything.
     pub fn rehearse(&self, applied: &Applied) -> Result<Outcome> {
-        let before = self.state.in_force();
-        let mut after = before.clone();
-        after.adopt(applied);
+        self.require_no_other_trial()?;
+        self.require_daemon_can_serve(applied)?;
+        let next = self.next(|setting| setting.adopt(applied));
+        let (before, after) = (self.state.in_force(), next.in_force());
         let mut outcome = Outcome::default();
         guards::check(
             &self.folder,
             before,
-            &after,
+            after,
             Some(applied),
             self.options.force,
             &mut outcome,
         )?;
         compile(&applied.policy, &applied.lists)?;
-        let (links, devices) = (Links(&self.pins), devices()?);
-        targets_of(&after.interfaces, &devices, &links)?;
-        outcome.changed = after != *before || !drift(&self.state, &self.pins)?.is_empty();
+        Attachments::plan(&self.pins, &self.state, &next, Interfaces::Attach)?;
+        outcome.changed = after != before || !drift(&self.state, &self.pins)?.is_empty();
         Ok(outcome)
     }
 }

@@ -9,7 +9,7 @@ use limiter_policy::Mode;
 
 use super::Outcome;
 use crate::net::route::gateways;
-use crate::state::{Applied, Entry, Folder, Setting, Treatment};
+use crate::state::{Applied, Folder, Setting, Treatment};
 
 /// `new` is the policy of `after`, if that is being applied.
 pub(super) fn check(
@@ -34,8 +34,9 @@ pub(super) fn check(
         // Most changes say nothing of the address, and need not read the lists to see that.
         let is_touched = new.is_some()
             || (before.observe && !after.observe)
-            || !covering(before, address).eq(covering(after, address));
-        Ok(is_touched && denies(after, address)? && !denies(before, address)?)
+            || !before.covering(address).eq(after.covering(address));
+        // Damage to the old policy's copy must not stand in the way of a new one.
+        Ok(is_touched && denies(after, address)? && !denies(before, address).unwrap_or(false))
     };
 
     if let Some(peer) = ssh_peer()
@@ -61,17 +62,12 @@ pub(super) fn check(
     Ok(())
 }
 
-fn covering(setting: &Setting, address: IpAddr) -> impl Iterator<Item = &Entry> {
-    setting
-        .live
-        .iter()
-        .filter(move |entry| entry.prefix.contains(&address))
-}
-
 /// Whether `address` is denied now, or will be when a timed allowance ends.
 fn denies(setting: &Setting, Applied { policy, lists, .. }: &Applied, address: IpAddr) -> bool {
     let until = |treatment, listed| {
-        let live = covering(setting, address).filter(|entry| entry.treatment == treatment);
+        let live = setting
+            .covering(address)
+            .filter(|entry| entry.treatment == treatment);
         let for_good = lists
             .resolve(listed)
             .contains(address)

@@ -1,24 +1,28 @@
 //! Every change to a running system. Each works out the next [`State`], and hands it to the
 //! reconciler, which alone writes to the kernel.
 
+mod attachments;
 mod drift;
 mod guards;
 mod reconcile;
+mod upkeep;
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use attachments::Interfaces;
 pub use drift::drift;
 use limiter_policy::Policy;
 use limiter_policy::text::{format_duration, parse_duration, quoted};
-use reconcile::{Interfaces, Plan};
+use reconcile::Plan;
 use serde::Serialize;
 
+use crate::daemon::control::{self, Request};
 use crate::kernel::{Attached, Pins};
 use crate::paths::Paths;
-use crate::state::{Applied, Folder, Lock, Setting, State, Trial, Wanted, boot_id};
+use crate::state::{Applied, Folder, Lock, Proposal, Setting, State, Trial, Wanted, boot_id};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 #[group(skip)]
@@ -26,7 +30,7 @@ pub struct Options {
     /// Undo the change unless `limiter confirm` follows within this time
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub confirm_within: Option<Duration>,
-    /// Go ahead even if the change denies the address of this SSH session
+    /// Go ahead even if the change denies this SSH session's address, or was undone before
     #[arg(long)]
     pub force: bool,
     /// Print JSON
@@ -39,6 +43,8 @@ pub struct Outcome {
     pub changed: bool,
     /// The interfaces that carry the programs now.
     pub interfaces: Vec<Attached>,
+    /// Whether `limiter run` is there, and has followed the change.
+    pub daemon: bool,
     /// The panic switch.
     pub observes: bool,
     /// Set while a change awaits confirmation.
@@ -51,7 +57,10 @@ impl Outcome {
     /// Says it at once, since the change may be about to cut the reader off.
     fn warn(&mut self, warning: impl ToString) {
         let warning = warning.to_string();
-        eprintln!("warning: {warning}");
+        match tracing::dispatcher::has_been_set() {
+            true => tracing::warn!("{warning}"),
+            false => _ = writeln!(io::stderr(), "warning: {warning}"),
+        }
         self.warnings.push(warning);
     }
 }
@@ -63,7 +72,7 @@ pub struct Change<'a> {
     folder: Folder,
     pins: Pins,
     state: State,
-    _lock: Lock,
+    lock: Lock,
 }
 
 impl<'a> Change<'a> {
@@ -76,7 +85,7 @@ impl<'a> Change<'a> {
             pins: Pins::new(&paths.pin_dir),
             state: folder.read()?,
             folder,
-            _lock: lock,
+            lock,
         })
     }
 
@@ -86,12 +95,19 @@ impl<'a> Change<'a> {
 
     /// Puts `applied` in force, on all of its interfaces.
     pub fn apply(self, applied: &Applied) -> Result<Outcome> {
-        self.put_in_force(applied, None)
+        self.put_in_force(applied, None, Interfaces::Attach)
     }
 
     /// Edits the policy file and applies it, or does neither.
     pub fn edit(self, edit: impl FnOnce(&str) -> Result<String>) -> Result<(Applied, Outcome)> {
         let on_disk = self.policy_file()?;
+        let is_undone = (self.state.undone.as_ref()).is_some_and(|it| it.is_from(&on_disk));
+        ensure!(
+            !is_undone || self.options.force || self.options.confirm_within.is_some(),
+            "{} still holds the change whose trial was undone, and this would put it back in \
+             force\n  try: repeat the command with --confirm-within 60s, or mend the file first",
+            self.paths.config.display()
+        );
         let on_trial = match &self.state.trial {
             Some(Trial {
                 edited_from: Some(from),
@@ -106,7 +122,7 @@ impl<'a> Change<'a> {
         };
         let applied = Applied::from_text(text, &self.paths.config)?;
         let edited_from = (applied.text != on_disk).then_some(on_disk);
-        let outcome = self.put_in_force(&applied, edited_from)?;
+        let outcome = self.put_in_force(&applied, edited_from, Interfaces::Attach)?;
         Ok((applied, outcome))
     }
 
@@ -128,7 +144,7 @@ impl<'a> Change<'a> {
         }
         let is_kept = |wanted: &Wanted| !names.is_empty() && !names.contains(&wanted.name);
         let next = self.next(|setting| setting.interfaces.retain(is_kept));
-        self.carry_out(Plan::new(next, Interfaces::Prune))
+        self.carry_out(Plan::new(next, Interfaces::Detach))
     }
 
     pub fn confirm(self) -> Result<Outcome> {
@@ -148,26 +164,33 @@ impl<'a> Change<'a> {
             save = Some(edited);
         }
         next.confirmed = trial.setting;
-        next.undone = None;
+        next.undone.take_if(|_| trial.proposal.is_some());
         self.carry_out(Plan {
             save,
             ..Plan::new(next, Interfaces::Prune)
         })
     }
 
-    fn put_in_force(self, applied: &Applied, edited_from: Option<String>) -> Result<Outcome> {
-        if let (Some(seconds), None) = (self.state.undone_in_seconds(), self.options.confirm_within)
-        {
-            bail!(
-                "another change is on trial, and is undone in {} unless confirmed\n  try: limiter \
-                 confirm first, or add this change to the trial with --confirm-within",
-                format_duration(Duration::from_secs(seconds))
-            );
-        }
+    fn put_in_force(
+        self,
+        applied: &Applied,
+        edited_from: Option<String>,
+        interfaces: Interfaces,
+    ) -> Result<Outcome> {
+        self.require_no_other_trial()?;
+        self.require_daemon_can_serve(applied)?;
         let mut next = self.next(|setting| setting.adopt(applied));
         let mut save = None;
         match &mut next.trial {
-            Some(trial) => trial.edited_from = edited_from,
+            Some(trial) => {
+                let confirmed = self.state.confirmed.policy;
+                let confirmed_text = confirmed.and_then(|id| Some(self.folder.policy(id).ok()?.0));
+                let file = edited_from.as_deref().unwrap_or(&applied.text);
+                let file = (confirmed_text.as_deref() != Some(file)).then_some(file);
+                let is_new = confirmed != Some(applied.id);
+                trial.proposal = is_new.then(|| Proposal::new(applied.id, file));
+                trial.edited_from = edited_from;
+            }
             None => {
                 next.undone = None;
                 save = edited_from.map(|_| applied.text.clone());
@@ -176,8 +199,27 @@ impl<'a> Change<'a> {
         self.carry_out(Plan {
             applied: Some(applied),
             save,
-            ..Plan::new(next, Interfaces::Attach)
+            ..Plan::new(next, interfaces)
         })
+    }
+
+    fn require_daemon_can_serve(&self, applied: &Applied) -> Result<()> {
+        let request = Request::Rehearse {
+            policy: applied.text.clone(),
+        };
+        control::ask::<()>(&self.paths.state_dir, &request).map(drop)
+    }
+
+    fn require_no_other_trial(&self) -> Result<()> {
+        if let (Some(seconds), None) = (self.state.undone_in_seconds(), self.options.confirm_within)
+        {
+            bail!(
+                "another change is on trial, and is undone in {} unless confirmed\n  try: limiter \
+                 confirm first, or add this change to the trial with --confirm-within",
+                format_duration(Duration::from_secs(seconds))
+            );
+        }
+        Ok(())
     }
 
     /// With `--confirm-within` the edit is on trial. Otherwise it holds whatever becomes of a trial.
@@ -193,6 +235,7 @@ impl<'a> Change<'a> {
             // The reconciler starts the clock, once the slow work is done.
             deadline: Duration::MAX,
             edited_from: None,
+            proposal: None,
         });
         edit(&mut trial.setting);
         next
@@ -214,6 +257,7 @@ impl Setting {
             xdp_mode: it.xdp_mode,
         };
         self.policy = Some(applied.id);
+        self.serves_http = applied.policy.proxy.is_some() || applied.policy.decide.is_some();
         self.interfaces = applied.policy.interfaces.iter().map(wanted).collect();
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 use jiff::Timestamp;
+use limiter_policy::Mode;
 use limiter_policy::text::{
     counted, format_addresses, format_duration, format_prefix, parse_duration, parse_prefixes,
     printable, series,
@@ -128,6 +129,10 @@ fn add(
         .filter(|&it| prefixes.iter().any(|&new| overlap(it, new)))
         .collect();
 
+    let policy = change.state().in_force().policy;
+    let policy = policy.and_then(|id| Folder::new(&paths.state_dir).policy(id).ok());
+    let only_counts = policy.is_some_and(|(_, policy)| policy.mode == Mode::Observe);
+
     let expires = duration
         .map(|duration| Timestamp::now().checked_add(duration))
         .transpose()?;
@@ -135,9 +140,9 @@ fn add(
         // A timed entry never cuts short one that would have lasted longer.
         let lasts_longer =
             |old: &Entry| old.expires.unwrap_or(Timestamp::MAX) > expires.unwrap_or(Timestamp::MAX);
-        setting
-            .live
-            .retain(|old| !is_replaced(old) || lasts_longer(old));
+        setting.live.retain(|old| {
+            !is_replaced(old) || lasts_longer(old) || (old.expires, &old.note) == (expires, &note)
+        });
         let kept: HashSet<_> = setting
             .live
             .iter()
@@ -171,7 +176,12 @@ fn add(
             in_words(&still_allowed)
         );
     }
-    if outcome.interfaces.is_empty() {
+    if treatment == Treatment::Deny && outcome.observes {
+        words += &format!(" But {}", report::PANIC_SWITCH);
+    } else if treatment == Treatment::Deny && only_counts {
+        words += " But the policy says `mode = \"observe\"`, so what is denied is only counted.";
+    }
+    if outcome.interfaces.is_empty() && !outcome.daemon {
         words += &format!(" {}", report::attached(&[]));
     }
     report::changed(options, &outcome, &words)
@@ -239,14 +249,8 @@ fn list(paths: &Paths, treatment: Treatment, within: &[IpNet], json: bool) -> Re
     }
 
     let mut out = io::BufWriter::new(io::stdout().lock());
-    let now = Timestamp::now();
     for entry in &entries {
-        let left = entry.expires.map_or("no end".to_owned(), |expires| {
-            format!(
-                "{:#} left",
-                jiff::SignedDuration::from_secs(expires.duration_since(now).as_secs() + 1)
-            )
-        });
+        let left = report::time_left(entry);
         let note = printable(entry.note.as_deref().unwrap_or_default());
         let row = format!("{:<20}  {left:<16}  {note}", format_prefix(entry.prefix));
         writeln!(out, "{}", row.trim_end())?;

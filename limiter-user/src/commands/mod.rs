@@ -6,12 +6,18 @@ mod attach;
 mod check;
 mod confirm;
 mod detach;
+mod doctor;
 mod entries;
+mod explain;
 mod limit;
+mod manual;
 mod mode;
 mod replay;
-mod report;
+pub mod report;
 mod status;
+mod top;
+
+use std::path::PathBuf;
 
 use anyhow::Result;
 
@@ -41,10 +47,24 @@ pub enum Command {
     Mode(mode::Args),
     /// Show what is attached, and the counters
     Status(status::Args),
+    /// Watch the rates by rule, and the busiest and most refused sources
+    Top(top::Args),
+    /// Say why an address is refused, or is not
+    Explain(explain::Args),
+    /// Say what stands in the way on this host, and how to mend it
+    Doctor(doctor::Args),
     /// Validate the policy, and say in words what each rule does
     Check(check::Args),
-    /// Apply the policy, then serve its HTTP tier until stopped
-    Run,
+    /// The daemon: apply the policy, serve the HTTP tier and metrics, and follow lists and interfaces
+    Run(crate::daemon::Options),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
+    /// The unprivileged process that answers Prometheus
+    #[command(hide = true)]
+    ServeMetrics,
     /// The unprivileged process that `run` starts
     #[command(hide = true)]
     ServeHttp,
@@ -67,7 +87,13 @@ impl Command {
             Self::Mode(args) => args.run(paths),
             Self::Status(args) => args.run(paths),
             Self::Check(args) => args.run(paths),
-            Self::Run => crate::daemon::run(paths),
+            Self::Top(args) => args.run(paths),
+            Self::Explain(args) => args.run(paths),
+            Self::Doctor(args) => args.run(paths),
+            Self::Run(options) => crate::daemon::run(paths, options),
+            Self::Completions { shell } => manual::completions(shell),
+            Self::ManPages { folder } => manual::man_pages(&folder),
+            Self::ServeMetrics => crate::daemon::metrics::child::run(),
             Self::ServeHttp => crate::http_tier::child::run(),
             Self::Replay(args) => args.run(paths),
             Self::Advise(args) => args.run(paths),

@@ -5,6 +5,7 @@ use limiter_common::machine::Machine;
 
 use super::report;
 use crate::change::{Change, Options};
+use crate::daemon::control::{self, Request};
 use crate::kernel::{Kernel, Pins};
 use crate::paths::Paths;
 
@@ -26,20 +27,23 @@ enum Mode {
 impl Args {
     pub fn run(self, paths: &Paths) -> Result<()> {
         let observe = self.mode == Mode::Observe;
-        // The kernel hears of it first, so that no held lock, full disk or damaged file delays it.
+        // Both tiers hear of it first, so that no held lock, full disk or damaged file delays it.
         let mut thrown = false;
-        if observe
-            && self.options.confirm_within.is_none()
-            && let Ok(Some(kernel)) = Kernel::open(&Pins::new(&paths.pin_dir))
-        {
-            kernel.shared().generation.observe();
-            thrown = true;
+        if observe && self.options.confirm_within.is_none() {
+            if let Ok(Some(kernel)) = Kernel::open(&Pins::new(&paths.pin_dir)) {
+                kernel.shared().generation.observe();
+                thrown = true;
+            }
+            thrown |= matches!(
+                control::ask(&paths.state_dir, &Request::Observe),
+                Ok(Some(()))
+            );
         }
         let mut outcome = Change::begin(paths, &self.options)
             .and_then(|it| it.amend(|setting| setting.observe = observe));
         if thrown {
-            outcome = outcome
-                .context("the kernel refuses nothing now, but the next change or reboot ends that");
+            outcome =
+                outcome.context("nothing is refused now, but the next change or reboot ends that");
         }
         let words = if observe {
             report::PANIC_SWITCH

@@ -1,14 +1,18 @@
 //! Says what a change came to.
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
 use limiter_policy::text::{format_duration, series};
 use limiter_policy::{Mode, Policy};
 
 use crate::change::{Options, Outcome};
 use crate::kernel::Attached;
+use crate::state::Entry;
+use crate::status::NOT_RUNNING;
 
 /// Prints `words`, or the outcome as JSON.
 pub fn changed(options: &Options, outcome: &Outcome, words: &str) -> Result<()> {
@@ -29,6 +33,33 @@ pub fn json(report: &impl serde::Serialize) -> Result<()> {
         "{}",
         serde_json::to_string_pretty(report)?
     )?)
+}
+
+/// Lines the cells up in columns, those in `figures` to the right.
+pub fn table(out: &mut impl Write, rows: &[Vec<String>], figures: Range<usize>) -> io::Result<()> {
+    let width = |column: usize| {
+        rows.iter()
+            .filter_map(|row| row.get(column))
+            .map(|it| it.chars().count())
+            .max()
+    };
+    let widths: Vec<usize> = (0..).map_while(width).collect();
+    for row in rows {
+        let cells = row.iter().zip(&widths).enumerate();
+        let cells = cells.map(|(column, (cell, &width))| match figures.contains(&column) {
+            true => format!("{cell:>width$}"),
+            false => format!("{cell:width$}"),
+        });
+        writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
+    }
+    Ok(())
+}
+
+pub fn time_left(entry: &Entry) -> String {
+    entry.expires.map_or("no end".to_owned(), |expires| {
+        let seconds = expires.duration_since(Timestamp::now()).as_secs() + 1;
+        format!("{:#} left", SignedDuration::from_secs(seconds))
+    })
 }
 
 pub fn on_trial(seconds_left: u64) -> String {
@@ -52,6 +83,12 @@ pub const PANIC_SWITCH: &str =
 /// What is limited now, in words.
 pub fn in_force(policy: &Policy, outcome: &Outcome) -> String {
     let mut lines = vec![attached(&outcome.interfaces)];
+    if policy.proxy.is_some() || policy.decide.is_some() {
+        lines.push(match outcome.daemon {
+            true => "`limiter run` serves the HTTP tier.".to_owned(),
+            false => format!("{NOT_RUNNING}."),
+        });
+    }
     let rules = policy.summaries(1);
     lines.extend(
         rules

@@ -3,12 +3,12 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
-use limiter_policy::text::{format_count, format_size};
+use limiter_policy::text::{counted, format_count, format_size};
 
 use super::report;
 use crate::paths::Paths;
 use crate::state::{Applied, Folder};
-use crate::status::Status;
+use crate::status::{NOT_RUNNING, Status};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,16 +26,20 @@ impl Args {
         if self.check {
             status.drift.extend(drift_from_file(paths)?);
         }
-        match self.json {
-            true => report::json(&status)?,
-            false => print(&status, &mut io::stdout().lock())?,
-        }
+        let printed = match self.json {
+            true => report::json(&status),
+            false => print(&status, &mut io::stdout().lock()).map_err(Into::into),
+        };
+        let help = match &status.drift[..] {
+            [only] if only == NOT_RUNNING => "systemctl start limiter, or limiter run",
+            _ => "limiter apply",
+        };
         ensure!(
             !self.check || status.drift.is_empty(),
-            "{}\n  try: limiter apply",
+            "{}\n  try: {help}",
             status.drift.join("; ")
         );
-        Ok(())
+        printed
     }
 }
 
@@ -77,32 +81,43 @@ fn print(status: &Status, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "{}", report::on_trial(seconds))?;
     }
 
-    let width = status
-        .rules
-        .iter()
-        .map(|rule| rule.name.len())
-        .fold(4, usize::max);
-    let mut row = |name: &str, tier: &str, mode: &str, [admitted, refused, would]: [&str; 3]| {
-        writeln!(
-            out,
-            "{name:width$}  {tier:6}  {mode:7}  {admitted:>14}  {refused:>14}  {would:>14}"
-        )
-    };
+    if status.daemon {
+        writeln!(out, "`limiter run` is running.")?;
+    }
+
     if !status.rules.is_empty() {
-        row(
-            &format!("\n{:width$}", "RULE"),
+        let heading = [
+            "RULE",
             "TIER",
             "MODE",
-            ["ADMITTED", "REFUSED", "WOULD REFUSE"],
-        )?;
+            "ADMITTED",
+            "REFUSED",
+            "WOULD REFUSE",
+        ];
+        let mut rows = vec![Vec::new(), heading.map(str::to_owned).to_vec()];
+        for rule in &status.rules {
+            let words = [&rule.name, rule.tier.name(), rule.mode.name()].map(str::to_owned);
+            let counts = [rule.admitted, rule.refused, rule.would_refuse].map(format_count);
+            rows.push([words, counts].concat());
+        }
+        report::table(out, &rows, 3..6)?;
     }
-    for rule in &status.rules {
-        let counts = [rule.admitted, rule.refused, rule.would_refuse].map(format_count);
-        row(
-            &rule.name,
-            rule.tier.name(),
-            rule.mode.name(),
-            counts.each_ref().map(String::as_str),
+    if let Some(http) = &status.http {
+        writeln!(
+            out,
+            "\nHTTP: {} open.",
+            counted(http.server.connections, "connection")
+        )?;
+        print_counts(
+            out,
+            "Other requests",
+            &[
+                (http.listed.refused, "denied"),
+                (http.listed.would_refuse, "would be denied"),
+                (http.listed.admitted, "allowed"),
+                (http.server.upstream_failures, "failed upstream"),
+                (http.server.upstream_timeouts, "timed out upstream"),
+            ],
         )?;
     }
 
@@ -123,14 +138,8 @@ fn print(status: &Status, out: &mut impl Write) -> io::Result<()> {
             ),
             (packets.unmatched, "under no rule"),
         ];
-        let counts = counts.iter().filter(|(count, _)| *count > 0);
-        let counts: Vec<_> = counts
-            .map(|(count, what)| format!("{} {what}", format_count(*count)))
-            .collect();
         writeln!(out)?;
-        if !counts.is_empty() {
-            writeln!(out, "Other packets: {}.", counts.join("; "))?;
-        }
+        print_counts(out, "Other packets", &counts)?;
         let megabytes = status.memory_bytes.next_multiple_of(1_000_000);
         writeln!(
             out,
@@ -153,4 +162,15 @@ fn print(status: &Status, out: &mut impl Write) -> io::Result<()> {
         .drift
         .iter()
         .try_for_each(|drift| writeln!(out, "Drift: {drift}."))
+}
+
+fn print_counts(out: &mut impl Write, lead: &str, counts: &[(u64, &str)]) -> io::Result<()> {
+    let counts = counts.iter().filter(|(count, _)| *count > 0);
+    let counts: Vec<_> = counts
+        .map(|(count, what)| format!("{} {what}", format_count(*count)))
+        .collect();
+    match counts.is_empty() {
+        true => Ok(()),
+        false => writeln!(out, "{lead}: {}.", counts.join("; ")),
+    }
 }

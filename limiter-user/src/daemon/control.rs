@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -16,20 +18,45 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::net::UnixListener;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::http_tier::message::Question;
+use crate::http_tier::message::Counters;
+use crate::state::Folder;
 
 const SOCKET: &str = "control.sock";
 const LOCK: &str = "daemon.lock";
 const PRIVATE: u32 = 0o600;
-const PATIENCE: Duration = Duration::from_secs(90);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
+    /// Replies `null` if the daemon could serve the policy with this text.
+    Rehearse { policy: String },
     /// The state folder has changed. Replies `null` once the daemon matches it.
     Follow,
-    /// Replies with the HTTP process's answer, or `null` if there is no such process.
-    Http(Question),
+    /// The panic switch, until the next `Follow`, whatever the state folder says. Replies `null`.
+    Observe,
+    /// Replies with a [`Report`].
+    Report,
+    /// Replies with a `Sighting` for each request that was sampled lately.
+    Requests { after: Timestamp },
+    /// Replies with where the address stands under each HTTP rule, or `null` if no HTTP is served.
+    Explain(IpAddr),
+}
+
+impl Request {
+    fn patience(&self) -> Duration {
+        match self {
+            // The largest lists, on a busy machine.
+            Self::Follow => Duration::from_secs(90),
+            _ => Duration::from_secs(20),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub http: Option<Counters>,
+    /// A sentence for each thing that the daemon should be doing and cannot.
+    pub faults: Vec<String>,
 }
 
 /// A request, and where its reply goes.
@@ -65,7 +92,7 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<O
         }
         connected => connected.context("cannot reach `limiter run`")?,
     };
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(request.patience()))?;
     let mut line = serde_json::to_string(request)? + "\n";
     let exchanged = socket.write_all(line.as_bytes()).and_then(|()| {
         line.clear();
@@ -82,7 +109,7 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<O
         {
             return Ok(None);
         }
-        exchanged => exchanged.context("`limiter run` does not answer")?,
+        exchanged => exchanged.context("`limiter run` does not answer, and may need a restart")?,
     };
     let reply: Result<T, String> = serde_json::from_str(&line)
         .context("`limiter run` is of another version\n  try: restart it")?;
@@ -102,7 +129,8 @@ impl Seat {
             .append(true)
             .create(true)
             .mode(PRIVATE)
-            .open(state_dir.join(LOCK))?;
+            .open(state_dir.join(LOCK))
+            .map_err(|error| Folder::new(state_dir).unusable(error))?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => bail!(
                 "`limiter run` is running already on {}\n  try: limiter apply, which it follows",

@@ -1,98 +1,225 @@
 //! `limiter run`. Commands change the state folder and the kernel; the daemon follows the folder.
+//!
+//! What the daemon changes itself, its [`keeper`] changes as a command would, on another thread.
 
 pub mod control;
+mod keeper;
+mod lists;
+pub mod metrics;
+mod refusals;
 
 use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Result;
-use control::{Request, Seat};
+use anyhow::{Context, Result};
+use control::{Report, Request, Seat};
 use jiff::Timestamp;
-use serde_json::Value;
+use keeper::Keeper;
+use limiter_policy::Policy;
+use metrics::Exporter;
+use refusals::RefusalLog;
+use sd_notify::NotifyState;
+use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
-use crate::change::{Change, Options};
 use crate::http_tier::HttpTier;
+use crate::http_tier::message::{Answer, Question};
+use crate::kernel::{Pins, Samples};
 use crate::paths::Paths;
-use crate::state::{Applied, Folder, State};
+use crate::sighting::Sighting;
+use crate::state::{Folder, State};
 
 /// The state is read at least this often, in case a command died before it could call.
 const LOOK_EVERY: Duration = Duration::from_secs(5);
-/// Keeps an HTTP process that fails at once from being restarted in a tight loop.
+/// Keeps a process that fails at once from being restarted in a tight loop.
 const RESTART_AFTER: Duration = Duration::from_millis(200);
 
-pub fn run(paths: &Paths) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Options {
+    /// Append the JSON log of refusals to this file; /dev/null turns it off [default: standard output]
+    #[arg(long, value_name = "FILE", env = "LIMITER_REFUSAL_LOG")]
+    refusal_log: Option<PathBuf>,
+}
+
+pub fn run(paths: &Paths, options: Options) -> Result<()> {
     start_logging();
-    let options = Options::default();
-    let change = Change::begin(paths, &options)?;
+    let folder = Folder::new(&paths.state_dir);
+    folder.create()?;
     let seat = Seat::take(&paths.state_dir)?;
-    change.apply(&Applied::from_file(&paths.config)?)?;
     let daemon = Daemon {
-        folder: Folder::new(&paths.state_dir),
+        folder,
+        state: State::default(),
+        is_thrown: false,
         http: HttpTier::default(),
+        exporter: Exporter::new(paths),
+        samples: Samples::since(&Pins::new(&paths.pin_dir), Timestamp::now()),
+        requests: Vec::new(),
+        refusals: RefusalLog::open(options.refusal_log)?,
+        fault: None,
         look_at: Instant::now(),
     };
-    runtime()?.block_on(daemon.serve(seat))
+    let runtime = runtime()?;
+    let outcome = runtime.block_on(daemon.serve(paths, seat));
+    // A scrape that is being rendered would wait for this thread's answer.
+    runtime.shutdown_background();
+    outcome
 }
 
 struct Daemon {
     folder: Folder,
+    /// As it was last read.
+    state: State,
+    /// The panic switch, thrown by a command that may be unable to save it.
+    is_thrown: bool,
     http: HttpTier,
+    exporter: Exporter,
+    samples: Samples,
+    /// The HTTP tier's recent samples, for `top`.
+    requests: Vec<Sighting>,
+    refusals: RefusalLog,
+    /// Why the state could not be followed.
+    fault: Option<String>,
     /// When to read the state again.
     look_at: Instant,
 }
 
 impl Daemon {
-    async fn serve(mut self, seat: Seat) -> Result<()> {
+    async fn serve(mut self, paths: &Paths, seat: Seat) -> Result<()> {
         let mut stop = std::pin::pin!(stop_signal()?);
+        let mut hangup = signal(SignalKind::hangup())?;
         let mut calls = seat.listen()?;
-        self.follow().await?;
-        tracing::info!("running");
+        let (keeper, mut started) = Keeper::start(paths);
+        let mut is_ready = false;
+        let [mut sampling, mut second] = [Samples::INTERVAL, Duration::from_secs(1)].map(interval);
+        sampling.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        second.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 biased;
                 () = &mut stop => break,
+                outcome = &mut started, if !is_ready => {
+                    outcome??;
+                    is_ready = true;
+                    notify(NotifyState::Ready);
+                    tracing::info!("running");
+                }
+                _ = hangup.recv() => keeper.reload(),
                 () = self.http.lost() => {
                     tracing::error!("the HTTP process has ended; starting another, with fresh buckets");
                     self.look_at = Instant::now() + RESTART_AFTER;
                 }
-                () = sleep_until(self.look_at) => if let Err(error) = self.follow().await {
-                    tracing::error!("{error:#}");
-                },
+                () = sleep_until(self.look_at), if is_ready => drop(self.follow().await),
                 Some(call) = calls.recv() => {
-                    let reply = self.answer(&call.request).await;
+                    let reply = self.answer(&call.request, &keeper).await;
                     call.reply(reply);
+                }
+                _ = sampling.tick() => self.sample_packets(),
+                _ = second.tick() => {
+                    self.sample_requests().await;
+                    self.refusals.flush();
                 }
             }
         }
         tracing::info!("stopping; the packet tier stays attached");
+        notify(NotifyState::Stopping);
         // A successor may start while this one drains.
-        drop((calls, seat));
+        drop((keeper, calls, seat));
+        self.exporter.stop().await;
         self.http.drain().await
     }
 
-    async fn answer(&mut self, request: &Request) -> Result<Value> {
-        Ok(match *request {
-            Request::Follow => self.follow().await.map(|()| Value::Null)?,
-            Request::Http(question) => serde_json::to_value(self.http.ask(question).await?)?,
+    async fn answer(&mut self, request: &Request, keeper: &Keeper) -> Result<Value> {
+        Ok(match request {
+            Request::Rehearse { policy } => {
+                let policy = Policy::parse(policy, Path::new("the policy"))?;
+                let _held = self.http.rehearse(&policy)?;
+                self.exporter.bind(&policy)?;
+                Value::Null
+            }
+            Request::Follow => {
+                self.is_thrown = false;
+                json!(self.follow().await?)
+            }
+            Request::Observe => {
+                self.is_thrown = true;
+                json!(self.match_state().await?)
+            }
+            Request::Report => json!(Report {
+                http: match self.http.ask(Question::Counters).await? {
+                    Some(Answer::Counters(counters)) => Some(counters),
+                    _ => None,
+                },
+                faults: self.fault.iter().cloned().chain(keeper.faults()).collect(),
+            }),
+            Request::Requests { after } => {
+                self.sample_requests().await;
+                json!(Vec::from_iter(
+                    self.requests.iter().filter(|it| it.time > *after)
+                ))
+            }
+            Request::Explain(address) => match self.http.ask(Question::Explain(*address)).await? {
+                Some(Answer::Explanation(rules)) => json!(rules),
+                _ => Value::Null,
+            },
         })
     }
 
     async fn follow(&mut self) -> Result<()> {
-        self.look_at = Instant::now() + LOOK_EVERY;
-        let state = self.folder.read()?;
-        self.look_at = Instant::now() + lasts_for(&state);
+        // Trials end and entries expire even if the folder can no longer be read.
+        self.state.settle();
+        let read = self.folder.read().map(|state| self.state = state);
+        self.look_at = Instant::now() + lasts_for(&self.state);
+        let outcome = read.and(self.match_state().await);
+        let fault = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        if let Some(new) = fault.as_ref().filter(|_| fault != self.fault) {
+            tracing::error!("{new}");
+        }
+        self.fault = fault;
+        outcome
+    }
+
+    async fn match_state(&mut self) -> Result<()> {
+        let mut setting = self.state.in_force().clone();
+        setting.observe |= self.is_thrown;
+        // The metrics are to tell of a failure of the HTTP tier, so neither waits for the other.
+        let exported = self.exporter.follow(setting.policy, &self.folder).await;
         let before = self.http.listening();
         self.http
-            .follow(state.in_force(), |id| self.folder.applied(id))
+            .follow(&setting, |id| self.folder.applied(id))
             .await?;
         for (section, address) in self.http.listening() {
             if !before.contains(&(section, address)) {
                 tracing::info!("[{section}] listens on {address}");
             }
         }
-        Ok(())
+        exported
+    }
+
+    /// The pins may be going away under it, and `status` reports whatever lasts.
+    fn sample_packets(&mut self) {
+        for sample in self.samples.take().unwrap_or_default() {
+            self.refusals.note(&sample.into());
+        }
+    }
+
+    /// A failure here ends the process, which is reported as that.
+    async fn sample_requests(&mut self) {
+        let now = Timestamp::now();
+        self.requests.retain(|it| it.is_recent(now));
+        if let Ok(Some(Answer::Samples(samples))) = self.http.ask(Question::Samples).await {
+            for sighting in samples.into_iter().map(Sighting::from) {
+                self.refusals.note(&sighting);
+                self.requests.push(sighting);
+            }
+        }
+    }
+}
+
+fn notify(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(&[state]).context("cannot notify systemd") {
+        tracing::warn!("{error:#}");
     }
 }
 

@@ -6,9 +6,9 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -22,9 +22,20 @@ const MOST_DESCRIPTORS: usize = 2;
 type Space = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
 const SPACE: Space = [MaybeUninit::uninit(); _];
 
-pub(super) struct Channel(pub UnixStream);
+pub struct Channel(pub UnixStream);
 
 impl Channel {
+    /// In a process that [`Process::start`](super::Process::start) started.
+    pub fn to_parent() -> Result<Self> {
+        let socket =
+            std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        socket
+            .peer_addr()
+            .context("only `limiter run` starts this process")?;
+        socket.set_nonblocking(true)?;
+        Ok(Self(UnixStream::from_std(socket)?))
+    }
+
     pub async fn send(&mut self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> Result<()> {
         let bytes = postcard::to_allocvec(message)?;
         let length = u32::try_from(bytes.len())?.to_le_bytes();

@@ -2,8 +2,7 @@
 
 use std::net::{IpAddr, TcpListener};
 use std::num::NonZeroUsize;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -15,21 +14,14 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::channel::Channel;
 use super::confine::confine;
-use super::message::{
-    Answer, Counters, Explanation, Live, Order, Question, RuleCounters, RuleStanding,
-};
+use super::message::{Answer, Counters, Live, Order, Question, RuleCounters, RuleStanding};
 
 pub fn run() -> Result<()> {
     let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
     confine()?;
     crate::daemon::start_logging();
-    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-    socket
-        .peer_addr()
-        .context("only `limiter run` starts this process")?;
-    socket.set_nonblocking(true)?;
     crate::daemon::runtime()?.block_on(async {
-        let mut channel = Channel(tokio::net::UnixStream::from_std(socket)?);
+        let mut channel = Channel::to_parent()?;
         // A terminal and systemd signal both processes. A hangup is the daemon's to act on.
         let _hangup = signal(SignalKind::hangup())?;
         let stop = crate::daemon::stop_signal()?;
@@ -112,7 +104,7 @@ impl Tier {
         }
     }
 
-    fn explain(&self, address: IpAddr) -> Explanation {
+    fn explain(&self, address: IpAddr) -> Vec<RuleStanding> {
         let (engine, now) = (self.limiter.engine(), self.limiter.clock().now());
         let standing = |rule: &Rule| {
             let caller = rule.caller_at(address);
@@ -127,11 +119,7 @@ impl Tier {
             }
         };
         let covering = engine.rules().iter().filter(|rule| rule.covers(address));
-        Explanation {
-            listing: engine.listing(address),
-            trusted_proxy: engine.trust().trusts(address),
-            rules: covering.map(standing).collect(),
-        }
+        covering.map(standing).collect()
     }
 }
 

@@ -10,7 +10,7 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 const NOBODY: u32 = 65_534;
 
 /// These calls change only the calling thread, so there must be no other yet.
-pub(super) fn confine() -> Result<()> {
+pub fn confine() -> Result<()> {
     // A proxied connection takes two descriptors, and the usual soft limit is 1,024.
     let files = process::getrlimit(Resource::Nofile);
     process::setrlimit(

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use limiter_http::server::ServerCounts;
-use limiter_http::{Caller, Counts, Listing, Pressure, Sample};
+use limiter_http::{Caller, Counts, Pressure, Sample};
 use limiter_policy::{AddressSet, Mode};
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +46,8 @@ pub enum Answer {
     Failed(String),
     Counters(Counters),
     Samples(Vec<Sample>),
-    Explanation(Explanation),
+    /// The rules whose `from` and `except` leave the address to them.
+    Explanation(Vec<RuleStanding>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -65,14 +66,6 @@ pub struct RuleCounters {
     pub counts: Counts,
     pub callers: u32,
     pub table: Pressure,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Explanation {
-    pub listing: Listing,
-    pub trusted_proxy: bool,
-    /// The rules whose `from` and `except` leave the address to them.
-    pub rules: Vec<RuleStanding>,
 }
 
 /// Where an address stands with one rule, for requests that carry no key.

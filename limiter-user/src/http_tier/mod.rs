@@ -3,10 +3,10 @@
 //! The process that parses HTTP is not root and holds no capabilities. The daemon binds its sockets
 //! and reads its files, and hands over the results; it trusts nothing that comes back.
 
-mod channel;
+pub mod channel;
 pub mod child;
-mod confine;
+pub mod confine;
 pub mod message;
 mod parent;
 
-pub use parent::HttpTier;
+pub use parent::{HttpTier, Process, listen};

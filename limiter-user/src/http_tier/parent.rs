@@ -36,9 +36,10 @@ struct Bound {
     socket: Arc<TcpListener>,
 }
 
-struct Process {
+/// A child of the daemon, and the channel that is its standard input.
+pub struct Process {
     child: Child,
-    channel: Channel,
+    pub channel: Channel,
 }
 
 impl HttpTier {
@@ -73,7 +74,8 @@ impl HttpTier {
             self.process = None;
         } else {
             if self.process.is_none() {
-                self.process = Some(Process::start().context("cannot start the HTTP process")?);
+                self.process =
+                    Some(Process::start("serve-http").context("cannot start the HTTP process")?);
             }
             let order = Order::Load {
                 lists: applied.lists.to_bytes(),
@@ -85,6 +87,12 @@ impl HttpTier {
         }
         self.sockets = sockets;
         Ok(())
+    }
+
+    /// Fails if `policy` names an address that cannot be listened on. The addresses are held until
+    /// the result is dropped.
+    pub fn rehearse(&self, policy: &Policy) -> Result<impl Sized + use<>> {
+        self.bind(policy)
     }
 
     /// The sockets that `policy` needs: those already bound, and new ones.
@@ -99,19 +107,7 @@ impl HttpTier {
                     ..spare.remove(index)
                 });
             }
-            let socket = limiter_http::server::listen(asked).map_err(|error| {
-                let help = match error.kind() {
-                    std::io::ErrorKind::AddrInUse => format!(
-                        "see what holds it with `ss -ltnp sport = {}`, or choose another port",
-                        asked.port()
-                    ),
-                    std::io::ErrorKind::PermissionDenied => {
-                        "a port above 1023, or run as root".to_owned()
-                    }
-                    _ => "an address from `ip -brief address`".to_owned(),
-                };
-                anyhow!("[{section}] cannot listen on {asked}: {error}\n  try: {help}")
-            })?;
+            let socket = listen(section, asked)?;
             Ok(Bound {
                 section,
                 asked,
@@ -195,14 +191,29 @@ impl HttpTier {
     }
 }
 
+/// Binds the address that a section of the policy asks for.
+pub fn listen(section: &str, asked: SocketAddr) -> Result<TcpListener> {
+    limiter_http::server::listen(asked).map_err(|error| {
+        let help = match error.kind() {
+            std::io::ErrorKind::AddrInUse => format!(
+                "see what holds it with `ss -ltnp sport = {}`, or choose another port",
+                asked.port()
+            ),
+            std::io::ErrorKind::PermissionDenied => "a port above 1023, or run as root".to_owned(),
+            _ => "an address from `ip -brief address`".to_owned(),
+        };
+        anyhow!("[{section}] cannot listen on {asked}: {error}\n  try: {help}")
+    })
+}
+
 impl Process {
-    fn start() -> Result<Self> {
+    pub fn start(command: &str) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         // This names the running build even after an upgrade has replaced its file.
         let child = Command::new("/proc/self/exe")
             .arg0("limiter")
-            .arg("serve-http")
+            .arg(command)
             .env_clear()
             .current_dir("/")
             .stdin(OwnedFd::from(theirs))

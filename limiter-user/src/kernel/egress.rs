@@ -54,6 +54,19 @@ pub fn is_attached(pin: &Path, device: &Device) -> Result<bool> {
     })
 }
 
+/// Under a plain ingress qdisc the filter would silently land on ingress.
+pub fn check(Device { name, index, .. }: &Device) -> Result<()> {
+    if !has_tcx()?
+        && let Some(other) = tc::hook_qdisc(*index)?.filter(|it| it != "clsact")
+    {
+        bail!(
+            "{name} has an `{other}` qdisc, which on this kernel leaves no egress hook\n  try: tc \
+             qdisc del dev {name} ingress && tc qdisc add dev {name} clsact, then add its filters again"
+        );
+    }
+    Ok(())
+}
+
 pub fn attach(program: &mut SchedClassifier, pin: &Path, device: &Device) -> Result<()> {
     let name = &device.name;
     if is_attached(pin, device)? {
@@ -70,14 +83,8 @@ pub fn attach(program: &mut SchedClassifier, pin: &Path, device: &Device) -> Res
         return Ok(());
     }
 
-    match tc::hook_qdisc(device.index)?.as_deref() {
-        Some("clsact") => {}
-        None => qdisc_add_clsact(name).with_context(failed)?,
-        // Under a plain ingress qdisc the filter would silently land on ingress.
-        Some(other) => bail!(
-            "{name} has an `{other}` qdisc, which on this kernel leaves no egress hook\n  try: tc \
-             qdisc del dev {name} ingress && tc qdisc add dev {name} clsact, then add its filters again"
-        ),
+    if tc::hook_qdisc(device.index)?.is_none() {
+        qdisc_add_clsact(name).with_context(failed)?;
     }
     // Filters of another kind or protocol cannot share a priority.
     let mut attach = |priority| {

@@ -1,20 +1,20 @@
 //! Attaches the programs to interfaces, and takes them off.
 
 use std::ffi::CString;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::programs::links::{FdLink, PinnedLink};
-use aya::programs::{ProgramError, loaded_programs};
+use aya::programs::{ProgramError, ProgramInfo, loaded_programs};
 use aya_obj::generated::bpf_cmd::{self, BPF_LINK_DETACH, BPF_OBJ_GET};
-use limiter_common::machine::Machine;
 use limiter_policy::XdpMode;
 use serde::Serialize;
 
+use super::pins::INGRESS;
 use super::{Kernel, Pins, Programs, egress};
-use crate::net::Device;
+use crate::net::{Device, fitness, xdp};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Attached {
@@ -40,12 +40,14 @@ impl Links<'_> {
         (link.info().ok()?.program_id() == running).then_some(mode)
     }
 
+    /// Whether `device` runs the XDP program that is pinned, rather than an older one.
+    pub fn is_current(&self, device: &Device) -> bool {
+        let pinned = ProgramInfo::from_pin(self.0.join(INGRESS));
+        pinned.is_ok_and(|pinned| device.xdp.is_some_and(|(_, id)| id == pinned.id()))
+    }
+
     /// Those that carry the program, less any that the selection in force spares.
     pub fn limited(&self, kernel: &Kernel, devices: &[Device]) -> Vec<Attached> {
-        let is_limited = |device: &&Device| {
-            let selection = kernel.shared().generation.select(kernel, || device.index);
-            selection.rule_slot().is_some()
-        };
         let attached = |device: &Device| {
             Some(Attached {
                 xdp_mode: self.mode(device)?,
@@ -54,7 +56,7 @@ impl Links<'_> {
         };
         devices
             .iter()
-            .filter(is_limited)
+            .filter(|device| kernel.limits(device.index))
             .filter_map(attached)
             .collect()
     }
@@ -79,12 +81,18 @@ impl Links<'_> {
                 .as_ref()
                 .and_then(|it| it.name_as_str())
                 .unwrap_or_default();
+            let help = match other {
+                "limiter_ingress" => "the --pin-dir that it was attached with".to_owned(),
+                _ => format!(
+                    "stop what loaded it, or if nothing owns it, ip link set {name} xdp off"
+                ),
+            };
             bail!(
                 "another XDP program holds {name}: `{other}` (id {id}), and limiter never replaces \
-                 one\n  try: stop what loaded it, or if nothing owns it, ip link set {name} xdp off"
+                 one\n  try: {help}"
             );
         }
-        Ok(())
+        egress::check(device)
     }
 
     /// Attaches to `device`, or mends what is amiss with its attachment. A program of another
@@ -101,14 +109,15 @@ impl Links<'_> {
             let mode = wanted.unwrap_or(XdpMode::Native);
             match self.attach_xdp(programs, device, mode) {
                 Err(error) if wanted.is_none() && errno(&error) == Some(libc::EOPNOTSUPP) => {
+                    let why = diagnosis(programs, device, mode, &error);
                     self.attach_xdp(programs, device, XdpMode::Generic)
-                        .map_err(|error| refusal(device, XdpMode::Generic, &error))?;
+                        .map_err(|error| refusal(programs, device, XdpMode::Generic, &error))?;
                     fallback = Some(format!(
-                        "{name}'s driver declined native XDP, so it runs in generic mode, which is \
-                         slower and turns GRO off"
+                        "{name} runs in generic mode, which is slower and turns GRO off, since it \
+                         declined native XDP: {why}"
                     ));
                 }
-                attached => attached.map_err(|error| refusal(device, mode, &error))?,
+                attached => attached.map_err(|error| refusal(programs, device, mode, &error))?,
             }
         }
         // The ingress program goes first, so that it has seen the calls that the host answers.
@@ -170,17 +179,31 @@ fn errno(error: &anyhow::Error) -> Option<i32> {
     }
 }
 
-fn refusal(device: &Device, mode: XdpMode, error: &anyhow::Error) -> anyhow::Error {
-    let cause = error.root_cause();
+/// The driver's own words, and then what `doctor` would say of the device.
+fn diagnosis(programs: &Programs, device: &Device, mode: XdpMode, error: &anyhow::Error) -> String {
+    let program = programs.ingress.fd().ok();
+    let words = program.and_then(|program| xdp::objection(device, program.as_fd(), mode));
+    let mut diagnosis = words.unwrap_or_else(|| error.root_cause().to_string());
+    if mode == XdpMode::Native {
+        for obstacle in fitness::obstacles(device) {
+            diagnosis += &format!("\n  {obstacle}");
+        }
+    }
+    diagnosis
+}
+
+fn refusal(
+    programs: &Programs,
+    device: &Device,
+    mode: XdpMode,
+    error: &anyhow::Error,
+) -> anyhow::Error {
     let advice = match mode {
         XdpMode::Native => "\n  try: attach with --xdp-mode generic (slower)",
         XdpMode::Generic => "",
     };
-    anyhow!(
-        "{} refused {} XDP: {cause}{advice}",
-        device.name,
-        mode.name()
-    )
+    let why = diagnosis(programs, device, mode, error);
+    anyhow!("{} refused {} XDP: {why}{advice}", device.name, mode.name())
 }
 
 /// Detaches a pinned link and removes its pin. Removing the pin alone detaches only after a

@@ -14,6 +14,7 @@ mod mapped;
 mod pins;
 mod privileges;
 mod programs;
+mod samples;
 mod stage;
 
 use std::cell::OnceCell;
@@ -33,6 +34,7 @@ use mapped::Mapped;
 pub use pins::Pins;
 pub use privileges::require_privileges;
 pub use programs::Programs;
+pub use samples::{PacketSample, Samples};
 pub use stage::Stage;
 
 /// The pinned maps. As a [`Machine`] it answers from the very tables that the kernel reads.
@@ -74,9 +76,23 @@ impl Kernel {
         }))
     }
 
+    /// As [`Self::open`], but `None` too for a user who cannot see the pins at all.
+    pub fn open_if_visible(pins: &Pins) -> Result<Option<Self>> {
+        match pins.exist() {
+            true => Self::open(pins),
+            false => Ok(None),
+        }
+    }
+
     /// What holds now, on the interfaces that it limits.
     pub fn selection(&self) -> Selection {
         self.shared().generation.select(self, || u32::MAX)
+    }
+
+    /// Whether packets that arrive on this interface, if it carries the program, meet any rules.
+    pub fn limits(&self, interface: u32) -> bool {
+        let selection = self.shared().generation.select(self, || interface);
+        selection.rule_slot().is_some()
     }
 
     pub fn selected_rules(&self) -> Option<&RuleSet> {

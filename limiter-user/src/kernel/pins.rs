@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
 use limiter_common::machine::LAYOUT_VERSION;
 use rustix::mount::{MountFlags, mount};
@@ -57,25 +58,43 @@ impl Pins {
         self.join(INGRESS).exists()
     }
 
-    pub(super) fn create(&self) -> Result<()> {
+    /// Whether a BPF file system has to be mounted first. Fails if that would not help.
+    pub fn needs_mount(&self) -> Result<bool> {
         let folder = std::path::absolute(&self.0)?;
         let existing = folder.ancestors().find(|it| it.exists()).unwrap_or(&folder);
-        if rustix::fs::statfs(existing)?.f_type != libc::BPF_FS_MAGIC {
-            if existing != Path::new(USUAL_MOUNT) {
-                bail!(
-                    "{0} is not on a BPF file system, so nothing can be pinned there\n  \
-                     try: mkdir -p {0} && mount -t bpf bpf {0}",
-                    folder.display()
-                );
-            }
+        if rustix::fs::statfs(existing)?.f_type == libc::BPF_FS_MAGIC {
+            return Ok(false);
+        }
+        ensure!(
+            existing == Path::new(USUAL_MOUNT),
+            "{0} is not on a BPF file system, so nothing can be pinned there\n  \
+             try: mkdir -p {0} && mount -t bpf bpf {0}",
+            folder.display()
+        );
+        let mounts = |process: &str| fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
+        ensure!(
+            mounts(&parent_id().to_string()).is_none_or(|it| Some(it) == mounts("self")),
+            "no BPF file system is mounted at {USUAL_MOUNT}, and here, as under `ip netns exec`, a \
+             mount would end with this command and take the protection with it\n  try: mkdir \
+             /run/pins && mount -t bpf bpf /run/pins, then add --pin-dir /run/pins"
+        );
+        Ok(true)
+    }
+
+    pub(super) fn create(&self) -> Result<()> {
+        if self.needs_mount()? {
             let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
             mount("bpf", USUAL_MOUNT, "bpf", flags, c"mode=0700")
                 .with_context(|| format!("mounting the BPF file system at {USUAL_MOUNT}"))?;
         }
+        // Maps that a killed command half made or half removed hold times of another epoch.
+        if self.maps().exists() && !self.has_maps()? {
+            fs::remove_dir_all(self.maps())?;
+        }
         [self.maps(), self.links()]
             .iter()
             .try_for_each(fs::create_dir_all)
-            .with_context(|| format!("creating {}", folder.display()))
+            .with_context(|| format!("creating {}", self.0.display()))
     }
 
     /// Removes the entries whose names start with one of `prefixes`, but for `kept`.

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use anyhow::{Context, Result};
-use aya::programs::{SchedClassifier, Xdp};
-use aya::{EbpfLoader, include_bytes_aligned};
+use anyhow::{Context, Result, anyhow};
+use aya::programs::{Program, SchedClassifier, Xdp};
+use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 use aya_obj::programs::XdpAttachType;
 use limiter_common::machine::Shared;
 use sha2::{Digest, Sha256};
@@ -31,10 +31,20 @@ impl Programs {
             load(pins)?;
             fs::create_dir(pins.join(&build_marker()))?;
         }
+        Self::pinned(pins)
+    }
+
+    /// Whichever build's are there.
+    pub fn pinned(pins: &Pins) -> Result<Self> {
         Ok(Self {
             ingress: Xdp::from_pin(pins.join(INGRESS), XdpAttachType::Interface)?,
             egress: SchedClassifier::from_pin(pins.join(EGRESS))?,
         })
+    }
+
+    /// Sees whether the kernel accepts the programs, and keeps nothing.
+    pub fn rehearse() -> Result<()> {
+        verified(None).map(drop)
     }
 
     pub fn are_current(pins: &Pins) -> bool {
@@ -46,16 +56,42 @@ fn build_marker() -> String {
     format!("build-{}", hex::encode(&Sha256::digest(OBJECT)[..8]))
 }
 
-fn load(pins: &Pins) -> Result<()> {
+/// Has the kernel verify the programs, over the maps in `pins` or else over ones that go with them.
+fn verified(pins: Option<&Pins>) -> Result<Ebpf> {
     let mut loader = EbpfLoader::new();
     // The programs use no kernel structure, so reading the kernel's types would be wasted.
     loader.btf(None);
-    for name in MAPS {
-        loader.map_pin_path(name, pins.maps().join(name));
+    if let Some(pins) = pins {
+        for name in MAPS {
+            loader.map_pin_path(name, pins.maps().join(name));
+        }
     }
-    let unsupported = "the kernel refused limiter's programs, which need Linux 6.1 or later";
-    let mut object = loader.load(OBJECT).context(unsupported)?;
+    let mut verify = || {
+        let mut object = loader.load(OBJECT)?;
+        <&mut SchedClassifier>::try_from(program(&mut object, EGRESS)?)?.load()?;
+        <&mut Xdp>::try_from(program(&mut object, INGRESS)?)?.load()?;
+        anyhow::Ok(object)
+    };
+    verify().map_err(|error| {
+        // The verifier's log runs to megabytes, and ends with the reason.
+        let error = format!("{error:#}");
+        let lines: Vec<&str> = error.lines().collect();
+        let error = lines[lines.len().saturating_sub(4)..].join("\n  ");
+        anyhow!(
+            "the kernel refused limiter's programs: {error}\n  try: Linux 6.1 or later, and \
+             outside any container that forbids BPF"
+        )
+    })
+}
 
+fn program<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
+    object
+        .program_mut(&format!("limiter_{name}"))
+        .context("the object lacks a program")
+}
+
+fn load(pins: &Pins) -> Result<()> {
+    let mut object = verified(Some(pins))?;
     if !pins.has_maps()? {
         let shared = &Mapped::<Shared>::new(&pins.map("SHARED")?)?[0];
         let mut secret = [0; 5];
@@ -68,16 +104,8 @@ fn load(pins: &Pins) -> Result<()> {
     }
 
     for name in [EGRESS, INGRESS] {
-        let program = object
-            .program_mut(&format!("limiter_{name}"))
-            .context("the object lacks a program")?;
-        match name {
-            INGRESS => <&mut Xdp>::try_from(&mut *program)?.load(),
-            _ => <&mut SchedClassifier>::try_from(&mut *program)?.load(),
-        }
-        .context(unsupported)?;
         let fresh = pins.join(&format!("{name}-new"));
-        program.pin(&fresh)?;
+        program(&mut object, name)?.pin(&fresh)?;
         fs::rename(fresh, pins.join(name))?;
     }
     Ok(())

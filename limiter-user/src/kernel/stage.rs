@@ -101,9 +101,8 @@ impl<'a> Stage<'a> {
 
     /// The one step. `serial` names the state that this carries out.
     pub fn publish(&self, confirmed: Side<'_>, trial: Option<(Side<'_>, Ticks)>, serial: u64) {
-        let shared = self.kernel.shared();
-        shared.generation.publish(confirmed, trial);
-        shared.published.set(serial);
+        self.kernel.select(confirmed, trial);
+        self.kernel.shared().published.set(serial);
     }
 
     /// Waits until no packet reads anything but what is selected, then frees the rest.
@@ -162,6 +161,20 @@ impl<'a> Stage<'a> {
             }
             Ok(())
         })
+    }
+}
+
+impl Kernel {
+    /// Keeps the selection in force, but for these interfaces. No trial may be running.
+    pub fn spare(&self, spared: &[u32]) {
+        let selection = self.selection();
+        self.select(Side { selection, spared }, None);
+    }
+
+    fn select(&self, confirmed: Side<'_>, trial: Option<(Side<'_>, Ticks)>) {
+        // Packets look at what is spared only while there is a deadline, be it long past.
+        let over = (!confirmed.spared.is_empty()).then_some((confirmed, Ticks(0)));
+        self.shared().generation.publish(confirmed, trial.or(over));
     }
 }
 

@@ -1,17 +1,26 @@
 //! The network devices of this namespace.
 
+use std::io;
+
 use anyhow::{Context, Result};
 use limiter_policy::XdpMode;
+use limiter_policy::text::{quoted, suggest};
 use netlink_packet_route::RouteNetlinkMessage::{GetLink, NewLink};
-use netlink_packet_route::link::{LinkAttribute, LinkLayerType, LinkMessage, LinkXdp, Prop};
+use netlink_packet_route::link::{
+    InfoKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, Prop,
+};
+use netlink_sys::Socket;
+use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::netlink::dump_route;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Device {
     pub name: String,
     pub alternative_names: Vec<String>,
     pub index: u32,
+    pub mtu: u32,
+    pub vlan_parent: Option<u32>,
     /// Whether its frames start with an Ethernet header.
     pub is_ethernet: bool,
     /// The bond or bridge that it is part of.
@@ -29,6 +38,18 @@ pub fn devices() -> Result<Vec<Device>> {
     Ok(links.into_iter().filter_map(device).collect())
 }
 
+/// Calls `changed` whenever an interface comes, goes or changes, for as long as it gives `true`.
+pub fn watch_devices(mut changed: impl FnMut() -> bool) -> io::Result<()> {
+    let mut socket = Socket::new(NETLINK_ROUTE)?;
+    socket.bind_auto()?;
+    socket.add_membership(libc::RTNLGRP_LINK)?;
+    // What a message says is of no use, and one that was lost to a full buffer is news too.
+    while changed() {
+        let _ = socket.recv_from_full();
+    }
+    Ok(())
+}
+
 impl Device {
     fn new(link: LinkMessage) -> Self {
         let mut device = Self {
@@ -39,9 +60,15 @@ impl Device {
             ),
             ..Self::default()
         };
+        let (mut is_vlan, mut lower) = (false, None);
         for attribute in link.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => device.name = name,
+                LinkAttribute::Mtu(mtu) => device.mtu = mtu,
+                LinkAttribute::Link(index) => lower = Some(index),
+                LinkAttribute::LinkInfo(info) => {
+                    is_vlan = info.contains(&LinkInfo::Kind(InfoKind::Vlan))
+                }
                 LinkAttribute::Controller(index) => device.controller = Some(index),
                 LinkAttribute::PropList(properties) => {
                     let names = properties
@@ -62,7 +89,21 @@ impl Device {
                 _ => {}
             }
         }
+        device.vlan_parent = lower.filter(|_| is_vlan);
         device
+    }
+
+    pub fn named<'a>(name: &str, devices: &'a [Self]) -> Result<&'a Self> {
+        devices
+            .iter()
+            .find(|it| it.is_named(name))
+            .with_context(|| {
+                let help = suggest(name, devices.iter().map(|it| it.name.as_str()));
+                format!(
+                    "there is no interface named {}\n  try: {help}",
+                    quoted(name)
+                )
+            })
     }
 
     pub fn is_named(&self, name: &str) -> bool {

@@ -1,9 +1,13 @@
 //! What the host's network looks like, asked over netlink.
 
 pub mod conntrack;
+mod ethtool;
+pub mod fitness;
 mod interface;
 mod netlink;
 pub mod route;
 pub mod tc;
+pub mod xdp;
 
-pub use interface::{Device, devices};
+pub use ethtool::Queues;
+pub use interface::{Device, devices, watch_devices};

@@ -18,6 +18,36 @@ impl fmt::Display for PolicyId {
     }
 }
 
+/// A policy that was put on trial, and the file that it came from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Proposal {
+    policy: PolicyId,
+    /// The digest of the file's text, unless that text was confirmed earlier.
+    file: Option<String>,
+}
+
+impl Proposal {
+    pub fn new(policy: PolicyId, unconfirmed_file: Option<&str>) -> Self {
+        Self {
+            policy,
+            file: unconfirmed_file.map(text_digest),
+        }
+    }
+
+    pub fn is_from(&self, file: &str) -> bool {
+        self.file == Some(text_digest(file))
+    }
+
+    /// The same text counts even if its lists have been downloaded again since.
+    pub fn is(&self, applied: &Applied) -> bool {
+        self.policy == applied.id || self.is_from(&applied.text)
+    }
+}
+
+fn text_digest(text: &str) -> String {
+    hex::encode(Sha256::digest(text))
+}
+
 pub struct Applied {
     pub id: PolicyId,
     pub text: String,

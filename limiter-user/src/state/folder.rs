@@ -3,12 +3,14 @@
 //! ```text
 //! lock                 orders the commands that change something
 //! state.json           a `State`, with the version of the whole folder
-//! policies/ID.toml     each policy that the state names, and
-//! policies/ID.lists    its lists as they were read
+//! policies/ID.toml     each policy that the state names,
+//! policies/ID.lists    its lists as they were read, and
+//! policies/ID.index    the same, for looking one address up
 //! ```
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -16,7 +18,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use limiter_policy::{Lists, Policy};
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, PolicyId, StagedFile, State, VERSION};
+use super::{Applied, PolicyId, StagedFile, State, VERSION, list_index};
 
 /// A policy may hold a store's password.
 const PRIVATE: u32 = 0o600;
@@ -40,24 +42,41 @@ impl Folder {
         Self(path.to_owned())
     }
 
+    pub fn create(&self) -> Result<()> {
+        fs::create_dir_all(&self.0).map_err(|error| self.unusable(error))
+    }
+
     pub fn lock(&self) -> Result<Lock> {
+        self.create()?;
         let lock = || {
-            fs::create_dir_all(&self.0)?;
             let mut options = File::options();
-            let file = options
-                .append(true)
-                .create(true)
-                .mode(PRIVATE)
-                .open(self.0.join("lock"))?;
-            file.lock()?;
+            options.append(true).create(true).mode(PRIVATE);
+            // Reading is enough for a lock, and works on a disk that has gone read-only.
+            let path = self.0.join("lock");
+            let file = File::open(&path).or_else(|_| options.open(&path))?;
+            if file.try_lock().is_err() {
+                if io::stderr().is_terminal() {
+                    let _ = writeln!(io::stderr(), "waiting for another limiter command to end");
+                }
+                file.lock()?;
+            }
             Ok(Lock { _file: file })
         };
         lock().map_err(|error| self.unusable(error))
     }
 
+    pub fn state_file(&self) -> PathBuf {
+        self.0.join("state.json")
+    }
+
+    /// Whether a command is in the middle of a change.
+    pub fn is_changing(&self) -> bool {
+        File::open(self.0.join("lock")).is_ok_and(|lock| lock.try_lock_shared().is_err())
+    }
+
     /// The state as it stands now: empty if none was ever saved.
     pub fn read(&self) -> Result<State> {
-        let path = self.0.join("state.json");
+        let path = self.state_file();
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(State::default()),
             bytes => bytes.map_err(|error| self.unusable(error))?,
@@ -86,7 +105,7 @@ impl Folder {
             version: VERSION,
             state,
         })?;
-        StagedFile::write(&self.0.join("state.json"), &json, PRIVATE)
+        StagedFile::write(&self.state_file(), &json, PRIVATE)
     }
 
     fn policy_file(&self, id: PolicyId, extension: &str) -> PathBuf {
@@ -94,18 +113,30 @@ impl Folder {
     }
 
     pub fn keep(&self, applied: &Applied) -> Result<()> {
-        for (extension, content) in [
-            ("toml", applied.text.as_bytes()),
-            ("lists", &applied.saved_lists),
-        ] {
-            let path = self.policy_file(applied.id, extension);
-            if !path.exists() {
-                StagedFile::write(&path, content, PRIVATE)?
-                    .commit()?
-                    .sync_all()?;
-            }
+        let path = |extension| self.policy_file(applied.id, extension);
+        if ["toml", "lists", "index"]
+            .iter()
+            .all(|it| path(it).exists())
+        {
+            return Ok(());
         }
-        Ok(())
+        let index = list_index::to_bytes(&applied.lists);
+        let files = [
+            ("index", index.as_slice()),
+            ("lists", &applied.saved_lists),
+            ("toml", applied.text.as_bytes()),
+        ];
+        let staged = files.map(|(it, content)| StagedFile::write(&path(it), content, PRIVATE));
+        let staged = staged.into_iter().collect::<Result<_>>()?;
+        Ok(StagedFile::commit_together(staged, || ())?[0].sync_all()?)
+    }
+
+    /// The names of a kept policy's lists that hold `address`.
+    pub fn lists_holding(&self, id: PolicyId, address: IpAddr) -> Result<Vec<String>> {
+        let path = self.policy_file(id, "index");
+        File::open(&path)
+            .and_then(|index| list_index::holding(&index, address))
+            .with_context(|| format!("reading {}", path.display()))
     }
 
     /// A kept policy's text, and what it says, without the cost of its lists.
@@ -149,7 +180,7 @@ impl Folder {
         }
     }
 
-    fn unusable(&self, error: io::Error) -> anyhow::Error {
+    pub fn unusable(&self, error: io::Error) -> anyhow::Error {
         let advice = match error.kind() {
             ErrorKind::PermissionDenied => {
                 "\n  try: run as root (the packet tier needs CAP_NET_ADMIN and CAP_SYS_ADMIN), or name your own with --state-dir"

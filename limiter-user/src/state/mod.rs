@@ -2,17 +2,21 @@
 
 mod applied;
 mod folder;
+mod list_index;
 mod staged_file;
 
+use std::net::IpAddr;
 use std::time::Duration;
 
-pub use applied::{Applied, PolicyId};
+pub use applied::{Applied, PolicyId, Proposal};
 pub use folder::{Folder, Lock};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use limiter_policy::XdpMode;
 use serde::{Deserialize, Serialize};
 pub use staged_file::StagedFile;
+
+use crate::net::Device;
 
 /// The format of everything in the state folder.
 const VERSION: u32 = 1;
@@ -23,8 +27,8 @@ pub struct State {
     pub serial: u64,
     pub confirmed: Setting,
     pub trial: Option<Trial>,
-    /// The policy of the last trial that was never confirmed.
-    pub undone: Option<PolicyId>,
+    /// The last policy whose trial was never confirmed. Only a command puts it in force again.
+    pub undone: Option<Proposal>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,6 +36,8 @@ pub struct Setting {
     pub policy: Option<PolicyId>,
     /// The policy's interfaces, less any that `detach` took off.
     pub interfaces: Vec<Wanted>,
+    /// Whether the policy has `[proxy]` or `[decide]`, which only the daemon serves.
+    pub serves_http: bool,
     /// The panic switch.
     pub observe: bool,
     pub live: Vec<Entry>,
@@ -54,6 +60,8 @@ pub struct Trial {
     /// If a command edited the policy: the file's text before that. The edit is saved only when
     /// it is confirmed, so that an undo needs no process.
     pub edited_from: Option<String>,
+    /// Set if the policy is among what is on trial.
+    pub proposal: Option<Proposal>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -90,17 +98,33 @@ impl State {
             .chain(self.trial.as_mut().map(|trial| &mut trial.setting))
     }
 
+    /// Serials follow the date, so that two state folders never reach the same one.
+    pub fn advance_serial(&mut self) {
+        let date = Timestamp::now().as_microsecond().unsigned_abs();
+        self.serial = date.max(self.serial + 1);
+    }
+
+    /// Those that either side of a trial wants, as the side in force wants them.
+    pub fn interfaces(&self) -> impl Iterator<Item = &Wanted> {
+        let in_force = &self.in_force().interfaces;
+        let confirmed = self.confirmed.interfaces.iter();
+        in_force
+            .iter()
+            .chain(confirmed.filter(|old| in_force.iter().all(|it| it.name != old.name)))
+    }
+
+    pub fn has_interfaces(&self) -> bool {
+        self.interfaces().next().is_some()
+    }
+
     pub fn undone_in_seconds(&self) -> Option<u64> {
         Some(self.trial.as_ref()?.time_left().as_secs_f64().ceil() as u64)
     }
 
     /// Catches up with what the kernel has done by itself: ended a trial, and expired entries.
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         if let Some(over) = self.trial.take_if(|trial| trial.time_left().is_zero()) {
-            self.undone = over
-                .setting
-                .policy
-                .filter(|id| Some(id) != self.confirmed.policy.as_ref());
+            self.undone = over.proposal.or(self.undone.take());
         }
         let now = Timestamp::now();
         for setting in self.settings_mut() {
@@ -108,6 +132,18 @@ impl State {
                 .live
                 .retain(|entry| entry.expires.is_none_or(|expires| expires > now));
         }
+    }
+}
+
+impl Setting {
+    pub fn covering(&self, address: IpAddr) -> impl Iterator<Item = &Entry> {
+        self.live
+            .iter()
+            .filter(move |it| it.prefix.contains(&address))
+    }
+
+    pub fn wants(&self, device: &Device) -> bool {
+        self.interfaces.iter().any(|it| device.is_named(&it.name))
     }
 }
 

@@ -1,11 +1,14 @@
 //! Replaces a file in one step, so that a kill or a full disk leaves the old one whole.
 
+use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Pid, WaitOptions, waitpid};
 use tempfile::NamedTempFile;
 
 pub struct StagedFile {
@@ -42,12 +45,49 @@ impl StagedFile {
         stage().with_context(|| format!("writing {}", path.display()))
     }
 
-    /// Gives the folder, whose `sync_all` makes the step outlast a power cut.
-    pub fn commit(self) -> Result<File> {
-        let Self { file, target } = self;
-        let folder = File::open(target.with_file_name(""))?;
-        file.persist(&target)
-            .with_context(|| format!("replacing {}", target.display()))?;
-        Ok(folder)
+    /// Puts the files in place and then calls `finish`, as a step that killing the command cannot
+    /// cut in two. `finish` must not allocate or lock, and runs twice. Gives the files' folders,
+    /// whose `sync_all` makes the step outlast a power cut.
+    pub fn commit_together(files: Vec<Self>, finish: impl Fn()) -> Result<Vec<File>> {
+        let c_string = |path: &Path| CString::new(path.as_os_str().as_encoded_bytes());
+        let (mut renames, mut folders) = (Vec::new(), Vec::new());
+        for Self { file, target } in &files {
+            renames.push((c_string(file.path())?, c_string(target)?, target));
+            folders.push(File::open(target.with_file_name(""))?);
+        }
+        let step = || {
+            for (from, to, target) in &renames {
+                match rustix::fs::rename(from.as_c_str(), to.as_c_str()) {
+                    Ok(()) | Err(Errno::NOENT) => {}
+                    Err(error) => return Err((target, error)),
+                }
+            }
+            finish();
+            Ok(())
+        };
+        if !files.is_empty() {
+            in_own_session(|| _ = step());
+        }
+        // Again, which finds the error if the child failed, and does the work if there was none.
+        step().map_err(|(target, error)| anyhow!("replacing {}: {error}", target.display()))?;
+        Ok(folders)
+    }
+}
+
+/// Runs `step` in a child that signals to this process or its group do not reach. The child shares
+/// the state's lock, so the next command waits for it.
+fn in_own_session(step: impl FnOnce()) {
+    // SAFETY: the child makes only system calls and atomic stores, so it needs nothing that another
+    // thread may have held, and it ends without running a destructor.
+    unsafe {
+        match libc::fork() {
+            ..0 => {}
+            0 => {
+                libc::setsid();
+                step();
+                libc::_exit(0)
+            }
+            child => _ = retry_on_intr(|| waitpid(Pid::from_raw(child), WaitOptions::empty())),
+        }
     }
 }

@@ -1,0 +1,226 @@
+//! The part of a change that puts the programs on interfaces, and takes them off.
+
+use anyhow::{Result, ensure};
+use limiter_common::machine::Machine;
+use limiter_policy::XdpMode;
+
+use super::Outcome;
+use crate::kernel::{Kernel, Links, Pins, Programs, require_privileges};
+use crate::net::{Device, devices};
+use crate::state::{Setting, State, Wanted};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Interfaces {
+    /// Attach to all that are wanted, or fail, and detach from the rest.
+    Attach,
+    /// The same, but one that does not exist is no failure.
+    AttachPresent,
+    /// Attach to whichever will take the programs, and detach from none.
+    Resume,
+    /// The same, without replacing another build's programs.
+    Mend,
+    /// Only detach from those no longer wanted.
+    Prune,
+    /// The same, even where another state folder attached them.
+    Detach,
+    Leave,
+}
+
+impl Interfaces {
+    fn is_best_effort(self) -> bool {
+        matches!(self, Self::Resume | Self::Mend)
+    }
+}
+
+pub(super) struct Attachments<'a> {
+    pins: &'a Pins,
+    how: Interfaces,
+    had_pins: bool,
+    /// Every device, and how it carried the program before the change.
+    devices: Vec<(Device, Option<XdpMode>)>,
+    targets: Vec<(Device, Option<XdpMode>)>,
+    /// The indexes of the devices that either side of the next state wants.
+    wanted: Vec<u32>,
+    wants_any: bool,
+    prunes: bool,
+    programs: Option<Programs>,
+}
+
+impl<'a> Attachments<'a> {
+    /// Fails, having changed nothing, where it is plain that the programs cannot go on.
+    pub fn plan(pins: &'a Pins, state: &State, next: &State, how: Interfaces) -> Result<Self> {
+        let (links, devices) = (Links(pins), devices()?);
+        let asked: Vec<&Wanted> = match how {
+            Interfaces::Attach | Interfaces::AttachPresent => {
+                next.in_force().interfaces.iter().collect()
+            }
+            // The side that an undo would bring back needs its interfaces too.
+            Interfaces::Resume | Interfaces::Mend => next.interfaces().collect(),
+            Interfaces::Prune | Interfaces::Detach | Interfaces::Leave => Vec::new(),
+        };
+        let mut targets = Vec::new();
+        for Wanted { name, xdp_mode } in asked {
+            let device = match Device::named(name, &devices) {
+                Err(error) if how == Interfaces::Attach => return Err(error),
+                device => device.ok(),
+            };
+            require_privileges()?;
+            if let Some(device) = device {
+                if !how.is_best_effort() {
+                    links.check(device)?;
+                }
+                targets.push((device.clone(), *xdp_mode));
+            }
+        }
+        // An HTTP-only limiter with a state folder of its own must not detach the host's other one.
+        let is_ours = || {
+            let carries_state = |it: Kernel| it.shared().published.get() == state.serial;
+            state.has_interfaces()
+                || next.has_interfaces()
+                || Kernel::open(pins).ok().flatten().is_some_and(carries_state)
+        };
+        let is_wanted = |device: &&Device| next.settings().any(|it| it.wants(device));
+        let with_mode = |device: &Device| (device.clone(), links.mode(device));
+        Ok(Self {
+            pins,
+            how,
+            had_pins: pins.exist(),
+            targets,
+            wanted: devices
+                .iter()
+                .filter(is_wanted)
+                .map(|it| it.index)
+                .collect(),
+            wants_any: next.has_interfaces(),
+            prunes: match how {
+                Interfaces::Attach | Interfaces::AttachPresent | Interfaces::Prune => is_ours(),
+                Interfaces::Detach => true,
+                Interfaces::Resume | Interfaces::Mend | Interfaces::Leave => false,
+            },
+            devices: devices.iter().map(with_mode).collect(),
+            programs: None,
+        })
+    }
+
+    /// Loads the programs if they are needed. `None` if the change is nothing to the kernel.
+    pub fn open_kernel(&mut self) -> Result<Option<Kernel>> {
+        if !self.targets.is_empty() {
+            self.programs = Some(match self.how == Interfaces::Mend && self.had_pins {
+                true => Programs::pinned(self.pins)?,
+                false => Programs::ensure(self.pins)?,
+            });
+        }
+        if !self.wants_any {
+            // Whatever is wrong with the pins, it must stay possible to remove them.
+            return Ok(self.prunes.then(|| Kernel::open(self.pins).ok()?).flatten());
+        }
+        let kernel = Kernel::open(self.pins)?;
+        ensure!(
+            kernel.is_some() || !self.pins.exist(),
+            "the loaded programs are of another version of limiter\n  try: limiter apply, which upgrades them"
+        );
+        Ok(kernel)
+    }
+
+    /// The interfaces that may carry the programs, but are not `setting`'s to limit: those of the
+    /// other side of a trial, and those that are about to be attached or detached.
+    pub fn spared(&self, setting: &Setting) -> Vec<u32> {
+        if setting.interfaces.is_empty() {
+            return Vec::new();
+        }
+        let is_foreign = |index| {
+            self.devices.iter().any(|(device, mode)| {
+                let carries = self.wanted.contains(&index) || (self.prunes && mode.is_some());
+                device.index == index && carries && !setting.wants(device)
+            })
+        };
+        // On a bond, packets arrive with the index of a member.
+        let is_spared = |it: &&Device| {
+            !setting.wants(it) && (is_foreign(it.index) || it.controller.is_some_and(is_foreign))
+        };
+        let devices = self.devices.iter().map(|(device, _)| device);
+        devices.filter(is_spared).map(|it| it.index).collect()
+    }
+
+    /// Puts the programs on. New interfaces meet no rule until the change is published.
+    pub fn attach(&mut self, kernel: &Kernel, state: &State, outcome: &mut Outcome) -> Result<()> {
+        let links = Links(self.pins);
+        // An undone trial leaves its interfaces attached but spared, and the next generation would
+        // spare them no longer.
+        let is_left_over = |index| !self.wanted.contains(&index) && !kernel.limits(index);
+        links.keep_only(&devices()?, |index| !is_left_over(index))?;
+
+        let is_protected = |index: u32| {
+            let carries =
+                |(device, mode): &(Device, Option<_>)| device.index == index && mode.is_some();
+            kernel.limits(index) && self.devices.iter().any(carries)
+        };
+        let mut newcomers = self.spared(&state.confirmed);
+        newcomers.retain(|&index| !is_protected(index));
+        let Some(programs) = &mut self.programs else {
+            return Ok(());
+        };
+        if state.trial.is_none() && !newcomers.is_empty() {
+            kernel.spare(&newcomers);
+        }
+        kernel.learn_ephemeral_ports()?;
+        let mut was_blind = kernel.shared().published.get() == 0;
+        for (device, mode) in &self.targets {
+            was_blind |= links.mode(device).is_none() || !links.has_egress(device)?;
+            outcome.changed |= !links.is_current(device);
+            match links
+                .check(device)
+                .and_then(|()| links.attach(programs, device, *mode))
+            {
+                Ok(fallback) => fallback.into_iter().for_each(|it| outcome.warn(it)),
+                Err(error) if self.how.is_best_effort() => outcome.warn(format!("{error:#}")),
+                Err(error) => return Err(error),
+            }
+        }
+        outcome.changed |= was_blind;
+        if was_blind && let Err(error) = kernel.adopt_flows() {
+            outcome.warn(format!(
+                "connections that this host was already forwarding may count as strays: {error:#}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// After a change that failed: puts each device back as it was.
+    pub fn restore(mut self) -> Result<()> {
+        let links = Links(self.pins);
+        if let Some(programs) = &mut self.programs {
+            let mode_of = |index| self.devices.iter().find(|(it, _)| it.index == index)?.1;
+            let now = devices()?;
+            links.keep_only(&now, |index| mode_of(index).is_some())?;
+            for device in &now {
+                let mode = mode_of(device.index);
+                if mode.is_some() && mode != links.mode(device) {
+                    links.attach(programs, device, mode)?;
+                }
+            }
+        }
+        match self.had_pins || self.targets.is_empty() {
+            true => Ok(()),
+            false => self.pins.remove(),
+        }
+    }
+
+    /// After a change that was made: swaps this build in, and takes off what is no longer wanted.
+    pub fn finish(mut self) -> Result<()> {
+        let (links, devices) = (Links(self.pins), devices()?);
+        if self.prunes {
+            links.keep_only(&devices, |index| self.wanted.contains(&index))?;
+            if !self.wants_any {
+                return self.pins.remove();
+            }
+        }
+        if let Some(programs) = &mut self.programs {
+            for device in devices.iter().filter(|it| links.mode(it).is_some()) {
+                links.upgrade(programs, device)?;
+            }
+            links.forget_other_layouts()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,229 @@
+//! The daemon's own changes: the policy at start and on SIGHUP, interfaces that come back, and
+//! lists that change. They wait for the state's lock, so they have a thread to themselves.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use limiter_common::machine::Machine;
+use tokio::sync::{oneshot, watch};
+
+use super::lists::{ListWatch, Stamp};
+use crate::change::{Change, Options, Outcome};
+use crate::commands::report;
+use crate::kernel::{Kernel, Links, Pins};
+use crate::net::{Device, devices, watch_devices};
+use crate::paths::Paths;
+use crate::state::{Applied, Folder, State};
+
+const TICK: Duration = Duration::from_secs(1);
+/// A failed attach may bounce the link, so it is not repeated sooner unless the device changes.
+const RETRY_AFTER: Duration = Duration::from_secs(30);
+
+enum Event {
+    Reload,
+    DevicesChanged,
+    Stop,
+}
+
+/// Dropping it ends the thread.
+pub struct Keeper {
+    events: Sender<Event>,
+    faults: watch::Receiver<Vec<String>>,
+}
+
+impl Keeper {
+    /// The receiver hears when a policy is in force, or why none can be.
+    pub fn start(paths: &Paths) -> (Self, oneshot::Receiver<Result<()>>) {
+        let (events, inbox) = mpsc::channel();
+        let (started, outcome) = oneshot::channel();
+        let (report_faults, faults) = watch::channel(Vec::new());
+        let (paths, news) = (paths.clone(), events.clone());
+        thread::spawn(move || {
+            if let Err(error) = watch_devices(|| news.send(Event::DevicesChanged).is_ok()) {
+                tracing::warn!("interfaces are looked at only once a second: {error}");
+            }
+        });
+        thread::spawn(move || {
+            let mut work = Work {
+                folder: Folder::new(&paths.state_dir),
+                paths,
+                options: Options::default(),
+                state: (None, State::default()),
+                failed: None,
+                lists: ListWatch::default(),
+            };
+            let outcome = work.begin();
+            if outcome.is_ok() & started.send(outcome).is_ok() {
+                work.carry_on(&inbox, &report_faults);
+            }
+        });
+        (Self { events, faults }, outcome)
+    }
+
+    /// Has the policy file applied.
+    pub fn reload(&self) {
+        let _ = self.events.send(Event::Reload);
+    }
+
+    pub fn faults(&self) -> Vec<String> {
+        self.faults.borrow().clone()
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        let _ = self.events.send(Event::Stop);
+    }
+}
+
+struct Work {
+    paths: Paths,
+    options: Options,
+    folder: Folder,
+    /// With the stamp of the file that it was read from.
+    state: (Option<Stamp>, State),
+    /// The devices that were still bare after the last mending.
+    failed: Option<(Instant, Vec<Device>)>,
+    lists: ListWatch,
+}
+
+impl Work {
+    fn change(&self) -> Result<Change<'_>> {
+        Change::begin(&self.paths, &self.options)
+    }
+
+    fn apply_file(&self) -> Result<Outcome> {
+        let change = self.change()?;
+        change.apply_unattended(&Applied::from_file(&self.paths.config)?)
+    }
+
+    fn begin(&self) -> Result<()> {
+        let state = self.folder.read()?;
+        let outcome = if let Some(seconds) = state.undone_in_seconds() {
+            tracing::info!("{}", report::on_trial(seconds));
+            self.change()?.mend()
+        } else {
+            self.apply_file().or_else(|error| {
+                if state.confirmed.policy.is_none() {
+                    return Err(error);
+                }
+                tracing::error!("starting from the last confirmed policy, since {error:#}");
+                self.change()?.resume()
+            })
+        };
+        match outcome {
+            Ok(outcome) => self.tell(&outcome),
+            // Interfaces may be yet to come, and an address to listen on with them.
+            Err(error) if state.has_interfaces() => tracing::error!("{error:#}"),
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn tell(&self, outcome: &Outcome) {
+        if outcome.observes {
+            tracing::warn!("{}", report::PANIC_SWITCH);
+        }
+        let (Ok(state), Ok(devices)) = (self.folder.read(), devices()) else {
+            return;
+        };
+        if state.has_interfaces() {
+            tracing::info!("{}", report::attached(&outcome.interfaces));
+        }
+        for absent in state
+            .interfaces()
+            .filter(|it| Device::named(&it.name, &devices).is_err())
+        {
+            tracing::warn!("waiting for an interface named {}", absent.name);
+        }
+    }
+
+    fn carry_on(&mut self, inbox: &Receiver<Event>, faults: &watch::Sender<Vec<String>>) {
+        let (mut tick_at, mut last_error) = (Instant::now(), None);
+        loop {
+            let first = match inbox.recv_timeout(tick_at.saturating_duration_since(Instant::now()))
+            {
+                Err(RecvTimeoutError::Disconnected) => return,
+                event => event.ok(),
+            };
+            let mut reload = false;
+            for event in first.into_iter().chain(inbox.try_iter()) {
+                match event {
+                    Event::Stop => return,
+                    Event::Reload => reload = true,
+                    Event::DevicesChanged => {}
+                }
+            }
+            if reload {
+                match self.apply_file() {
+                    Ok(outcome) => {
+                        tracing::info!("applied {}", self.paths.config.display());
+                        self.tell(&outcome);
+                    }
+                    Err(error) => tracing::error!("the policy in force stays, since {error:#}"),
+                }
+            }
+
+            let mut outcome = self.read_state().and_then(|()| self.mend());
+            if Instant::now() >= tick_at {
+                outcome = outcome.and(self.lists.look(&self.paths, &self.state.1));
+                faults.send_replace(self.lists.faults.clone());
+                tick_at = Instant::now() + TICK;
+            }
+            let error = outcome.err().map(|error| format!("{error:#}"));
+            if let Some(new) = error.as_ref().filter(|_| error != last_error) {
+                tracing::error!("{new}");
+            }
+            last_error = error;
+        }
+    }
+
+    fn read_state(&mut self) -> Result<()> {
+        let stamp = Stamp::of(&self.folder.state_file());
+        if stamp != self.state.0 {
+            self.state = (stamp, self.folder.read()?);
+        }
+        self.state.1.settle();
+        Ok(())
+    }
+
+    /// The wanted devices that exist and lack a program, or all if the kernel is behind the state.
+    fn bare_devices(&self) -> Result<Vec<Device>> {
+        let (state, pins) = (&self.state.1, Pins::new(&self.paths.pin_dir));
+        if !state.has_interfaces() {
+            return Ok(Vec::new());
+        }
+        let is_behind =
+            Kernel::open(&pins)?.is_none_or(|it| it.shared().published.get() != state.serial);
+        let (links, mut devices) = (Links(&pins), devices()?);
+        devices.retain(|device| {
+            let is_whole =
+                || links.mode(device).is_some() && links.has_egress(device).unwrap_or(false);
+            state.settings().any(|it| it.wants(device)) && (is_behind || !is_whole())
+        });
+        Ok(devices)
+    }
+
+    fn mend(&mut self) -> Result<()> {
+        let bare = self.bare_devices()?;
+        let was_tried = |(at, tried): &(Instant, _)| *tried == bare && at.elapsed() < RETRY_AFTER;
+        // A command that is at work looks like damage, and may be mending it.
+        if bare.is_empty()
+            || self.failed.as_ref().is_some_and(was_tried)
+            || self.folder.is_changing()
+        {
+            return Ok(());
+        }
+        let outcome = self.change().and_then(Change::mend);
+        self.read_state()?;
+        let still_bare = self
+            .bare_devices()?
+            .into_iter()
+            .filter(|it| bare.contains(it));
+        self.failed = Some((Instant::now(), still_bare.collect()));
+        self.tell(&outcome?);
+        Ok(())
+    }
+}

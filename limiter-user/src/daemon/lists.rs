@@ -1,0 +1,125 @@
+//! Reloads the list files of the policy in force when they change.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use limiter_policy::{ListSource, base_dir};
+
+use crate::change::{Change, Options};
+use crate::paths::Paths;
+use crate::state::{Applied, Folder, PolicyId, State};
+
+/// Changes when a file does. Polling it follows renames, links and network file systems alike.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Stamp([i64; 4]);
+
+impl Stamp {
+    pub fn of(path: &Path) -> Option<Self> {
+        let file = path.metadata().ok()?;
+        Some(Self([
+            file.ino() as i64,
+            file.size() as i64,
+            file.ctime(),
+            file.ctime_nsec(),
+        ]))
+    }
+}
+
+#[derive(Default)]
+pub struct ListWatch {
+    policy: Option<PolicyId>,
+    files: Vec<PathBuf>,
+    stamps: Vec<Option<Stamp>>,
+    /// The files may differ from what is in force.
+    is_stale: bool,
+    /// Why some list in force is not what its files hold.
+    pub faults: Vec<String>,
+}
+
+impl ListWatch {
+    /// Reloads once the files are the same at two looks in a row, so not in mid-download.
+    pub fn look(&mut self, paths: &Paths, state: &State) -> Result<()> {
+        // A trial is left as it is, and its lists may be what it tries.
+        let (Some(id), None) = (state.confirmed.policy, &state.trial) else {
+            return Ok(());
+        };
+        let (folder, config) = (
+            Folder::new(&paths.state_dir),
+            std::path::absolute(&paths.config)?,
+        );
+        let is_new = self.policy != Some(id);
+        if is_new {
+            let sources = folder.policy(id)?.1.lists.into_values();
+            let files = sources.flat_map(
+                |(ListSource::Addresses { files, .. } | ListSource::Keys { files })| files,
+            );
+            *self = Self {
+                policy: Some(id),
+                files: files.map(|file| base_dir(&config).join(file)).collect(),
+                ..Self::default()
+            };
+        }
+        let stamps: Vec<_> = self.files.iter().map(|file| Stamp::of(file)).collect();
+        if stamps != self.stamps {
+            // They may have changed since a command read them, unless that is what was undone.
+            self.is_stale = !is_new || state.undone.is_none();
+            self.stamps = stamps;
+        } else if self.is_stale {
+            let reloaded = self.reload(paths, state, &folder.applied(id)?, base_dir(&config));
+            if let Err(error) = &reloaded {
+                self.faults = vec![format!("the changed lists are not in force: {error:#}")];
+            }
+            return reloaded;
+        }
+        Ok(())
+    }
+
+    fn reload(&mut self, paths: &Paths, state: &State, old: &Applied, base: &Path) -> Result<()> {
+        let (lists, errors) = old.lists.reload(&old.policy, base);
+        let same_file = |(a, b): (&PathBuf, &PathBuf)| a == b || Stamp::of(a) == Stamp::of(b);
+        let is_same_place = lists.paths().iter().zip(old.lists.paths()).all(same_file);
+        self.is_stale = false;
+        ensure!(
+            is_same_place,
+            "the policy in force came from another folder than {}",
+            base.display()
+        );
+        if self
+            .files
+            .iter()
+            .map(|file| Stamp::of(file))
+            .ne(self.stamps.iter().copied())
+        {
+            return Ok(());
+        }
+        let fault = |error| {
+            format!(
+                "a list keeps its last good entries: {:#}",
+                anyhow::Error::from(error)
+            )
+        };
+        self.faults = errors.into_iter().map(fault).collect();
+        self.faults
+            .iter()
+            .for_each(|fault| tracing::error!("{fault}"));
+
+        let new = Applied::new(old.text.clone(), old.policy.clone(), lists);
+        if new.id == old.id || state.undone.as_ref().is_some_and(|it| it.is(&new)) {
+            return Ok(());
+        }
+        // It stays stale until the change is made, so a full disk only delays it.
+        self.is_stale = true;
+        if Change::begin(paths, &Options::default())?
+            .renew_lists(old.id, &new)?
+            .is_some()
+        {
+            (self.policy, self.is_stale) = (Some(new.id), false);
+            tracing::info!(
+                "reloaded the lists, with {} entries in all",
+                new.lists.total_entries()
+            );
+        }
+        Ok(())
+    }
+}

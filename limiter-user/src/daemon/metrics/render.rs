@@ -1,0 +1,172 @@
+//! A [`Status`] in Prometheus's text format. Every label comes from the policy, none from traffic.
+
+use anyhow::Result;
+use limiter_policy::Mode;
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
+
+use crate::status::{RuleStatus, Status};
+
+const VERDICTS: [&str; 3] = ["admitted", "refused", "would_refuse"];
+
+struct Page(Registry);
+
+impl Page {
+    /// A name that ends in `_total` is a counter's, and any other a gauge's.
+    fn add<'a, const N: usize>(
+        &self,
+        (name, help): (&str, &str),
+        labels: [&str; N],
+        series: impl IntoIterator<Item = ([&'a str; N], u64)>,
+    ) -> Result<()> {
+        let (options, series) = (
+            Opts::new(name, help).namespace("limiter"),
+            series.into_iter(),
+        );
+        if name.ends_with("_total") {
+            let counters = IntCounterVec::new(options, &labels)?;
+            series.for_each(|(labels, value)| counters.with_label_values(&labels).inc_by(value));
+            Ok(self.0.register(Box::new(counters))?)
+        } else {
+            let gauges = IntGaugeVec::new(options, &labels)?;
+            series.for_each(|(labels, value)| gauges.with_label_values(&labels).set(value as i64));
+            Ok(self.0.register(Box::new(gauges))?)
+        }
+    }
+}
+
+pub fn render(status: &Status) -> Result<String> {
+    let page = Page(Registry::new());
+    add_verdicts(&page, status)?;
+    add_tables(&page, status)?;
+    add_health(&page, status)?;
+    if let Some(http) = &status.http {
+        let connections = ("http_connections", "Client connections that are open.");
+        page.add(connections, [], [([], http.server.connections)])?;
+        let failures = [
+            (["502"], http.server.upstream_failures),
+            (["504"], http.server.upstream_timeouts),
+        ];
+        page.add(
+            (
+                "http_upstream_errors_total",
+                "Requests that the upstream failed, by the status sent.",
+            ),
+            ["code"],
+            failures,
+        )?;
+    }
+    Ok(TextEncoder::new().encode_to_string(&page.0.gather())?)
+}
+
+fn add_verdicts(page: &Page, status: &Status) -> Result<()> {
+    let tallies = status.tallies();
+    let series = |is_rule| {
+        tallies
+            .iter()
+            .filter(move |it| it.is_rule == is_rule)
+            .flat_map(|it| {
+                let labels = VERDICTS
+                    .map(|verdict| [it.tier.name(), it.name.trim_matches(['(', ')']), verdict]);
+                labels.into_iter().zip(it.counts)
+            })
+    };
+    let ruled = (
+        "decisions_total",
+        "Packets and requests that a rule decided on.",
+    );
+    page.add(ruled, ["tier", "rule", "verdict"], series(true))?;
+    let unruled = (
+        "unruled_total",
+        "Packets and requests that no rule decided on.",
+    );
+    page.add(unruled, ["tier", "reason", "verdict"], series(false))
+}
+
+fn add_tables(page: &Page, status: &Status) -> Result<()> {
+    let by_rule = |metric, value: fn(&RuleStatus) -> u64| {
+        let series = status
+            .rules
+            .iter()
+            .map(|it| ([it.tier.name(), &it.name], value(it)));
+        page.add(metric, ["tier", "rule"], series)
+    };
+    by_rule(
+        (
+            "rule_enforcing",
+            "1 if the rule refuses, and 0 if it only observes.",
+        ),
+        |it| (it.mode == Mode::Enforce).into(),
+    )?;
+    by_rule(
+        ("table_slots", "Callers that the rule's table has room for."),
+        |it| it.callers,
+    )?;
+    by_rule(
+        (
+            "table_bytes",
+            "The most memory that the rule's table takes.",
+        ),
+        |it| it.memory_bytes,
+    )?;
+    by_rule(
+        (
+            "table_crowded_total",
+            "Times that a caller found no free slot in the rule's table.",
+        ),
+        |it| it.crowded,
+    )
+}
+
+fn add_health(page: &Page, status: &Status) -> Result<()> {
+    let attached = status.interfaces.iter().map(|it| ([it.name.as_str()], 1));
+    let bare = status.unprotected.iter().map(|name| ([name.as_str()], 0));
+    page.add(
+        (
+            "interface_attached",
+            "1 if an interface of the policy carries the program.",
+        ),
+        ["interface"],
+        attached.chain(bare),
+    )?;
+    page.add(
+        ("build_info", "The daemon's version."),
+        ["version"],
+        [([env!("CARGO_PKG_VERSION")], 1)],
+    )?;
+    [
+        (
+            (
+                "drift",
+                "Ways in which what runs differs from what should, as `limiter status` lists them.",
+            ),
+            status.drift.len() as u64,
+        ),
+        (
+            ("panic_switch", "1 while `limiter mode observe` is on."),
+            status.observes.into(),
+        ),
+        (
+            (
+                "trial_remaining_seconds",
+                "Time until a change is undone unless confirmed; 0 if none is on trial.",
+            ),
+            status.undone_in_seconds.unwrap_or(0),
+        ),
+        (
+            (
+                "live_entries",
+                "Entries made by `limiter allow` and `limiter deny`.",
+            ),
+            status.live_entries as u64,
+        ),
+        (
+            (
+                "kernel_memory_bytes",
+                "Memory that the packet tier's tables take.",
+            ),
+            status.memory_bytes,
+        ),
+    ]
+    .into_iter()
+    .try_for_each(|(metric, value)| page.add(metric, [], [([], value)]))
+}

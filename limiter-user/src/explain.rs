@@ -1,0 +1,198 @@
+//! Where one address stands, read from the very tables that decide on it.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use limiter_common::address::{Address, Family};
+use limiter_common::bucket::{Refusal, Ticks};
+use limiter_common::machine::Machine;
+use limiter_common::memory::{Seconds, is_known};
+use limiter_common::rate::{Cost, Unit};
+use limiter_common::rules::{Rule, RuleMask};
+use limiter_common::standing::{self, standing};
+use limiter_policy::text::format_prefix;
+use limiter_policy::{Addresses, Mode, PacketRule, Policy, Tier};
+use serde::Serialize;
+
+use crate::daemon::control::{self, Request};
+use crate::http_tier::message::RuleStanding;
+use crate::kernel::{Kernel, Pins};
+use crate::paths::Paths;
+use crate::state::{Entry, Folder, Treatment};
+
+#[derive(Debug, Serialize)]
+pub struct Explanation {
+    pub address: IpAddr,
+    pub standing: Standing,
+    /// The panic switch.
+    pub observes: bool,
+    /// The named lists that hold it.
+    pub lists: Vec<String>,
+    /// What in the policy's `allow` and `deny` covers it.
+    pub allowed_by: Vec<String>,
+    pub denied_by: Vec<String>,
+    pub entries: Vec<Entry>,
+    pub trusted_proxy: bool,
+    /// Whether it may overdraw a shared packet rule.
+    pub known: bool,
+    /// The tiers that are deciding now.
+    pub tiers: Vec<Tier>,
+    /// The rules that cover it.
+    pub rules: Vec<Bucket>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Allowed,
+    Denied,
+    /// Denied, but only observed.
+    WouldDeny,
+    Ruled,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Bucket {
+    pub name: String,
+    pub tier: Tier,
+    pub mode: Mode,
+    pub tokens: u64,
+    pub burst: u64,
+    pub counts_bytes: bool,
+    /// Until it is next admitted; zero if it would be now.
+    pub wait_seconds: f64,
+    pub words: String,
+}
+
+impl Explanation {
+    pub fn gather(paths: &Paths, address: IpAddr) -> Result<Self> {
+        let folder = Folder::new(&paths.state_dir);
+        let state = folder.read()?;
+        let setting = state.in_force();
+        let policy = setting.policy.map(|id| folder.policy(id)).transpose()?;
+        let policy = policy.map(|(_, policy)| policy).unwrap_or_default();
+        let lists = setting.policy.map(|id| folder.lists_holding(id, address));
+        let lists = lists.transpose()?.unwrap_or_default();
+        let covering = |addresses: &Addresses| -> Vec<String> {
+            let prefixes = addresses.prefixes.iter().filter(|it| it.contains(&address));
+            let named = addresses.lists.iter().filter(|it| lists.contains(it));
+            prefixes
+                .map(|it| format_prefix(*it))
+                .chain(named.map(|it| format!("@{it}")))
+                .collect()
+        };
+        let mut explanation = Self {
+            address,
+            standing: Standing::Ruled,
+            observes: setting.observe,
+            allowed_by: covering(&policy.allow),
+            denied_by: covering(&policy.deny),
+            trusted_proxy: !covering(&policy.trusted_proxies).is_empty(),
+            entries: setting.covering(address).cloned().collect(),
+            lists,
+            known: false,
+            tiers: Vec::new(),
+            rules: Vec::new(),
+        };
+        explanation.standing = explanation.standing_on_paper();
+
+        if let Some(kernel) = Kernel::open_if_visible(&Pins::new(&paths.pin_dir))? {
+            explanation.add_packet_tier(&kernel, &policy)?;
+        }
+        let http: Option<Option<Vec<RuleStanding>>> =
+            control::ask(&paths.state_dir, &Request::Explain(address))?;
+        if let Some(rules) = http.flatten() {
+            explanation.add_http_tier(rules);
+        }
+
+        let observes = explanation.observes || policy.mode == Mode::Observe;
+        match explanation.standing {
+            Standing::Denied if observes => explanation.standing = Standing::WouldDeny,
+            Standing::Allowed | Standing::Denied => explanation.rules.clear(),
+            _ => {}
+        }
+        for summary in policy.summaries(1) {
+            if let Some(rule) = explanation
+                .rules
+                .iter_mut()
+                .find(|it| (it.tier, &it.name) == (summary.tier, &summary.name))
+            {
+                rule.words = summary.words;
+            }
+        }
+        Ok(explanation)
+    }
+
+    /// For when there is no kernel to ask.
+    fn standing_on_paper(&self) -> Standing {
+        let has = |treatment| self.entries.iter().any(|it| it.treatment == treatment);
+        if !self.allowed_by.is_empty() || has(Treatment::Allow) {
+            Standing::Allowed
+        } else if !self.denied_by.is_empty() || has(Treatment::Deny) {
+            Standing::Denied
+        } else {
+            Standing::Ruled
+        }
+    }
+
+    fn add_packet_tier(&mut self, kernel: &Kernel, policy: &Policy) -> Result<()> {
+        let Some(rules) = kernel.selected_rules() else {
+            return Ok(());
+        };
+        let (family, source) = (Family::of(self.address), Address::from(self.address));
+        let (selection, now) = (kernel.selection(), kernel.now());
+        self.tiers.push(Tier::Packet);
+        self.observes |= selection.observes();
+        self.known = is_known(kernel.shared(), family, source, Seconds::at(now));
+        let candidates;
+        (self.standing, candidates) = match standing(kernel, selection, rules, family, source) {
+            standing::Standing::Allowed => (Standing::Allowed, RuleMask::NONE),
+            standing::Standing::Denied => (Standing::Denied, RuleMask::NONE),
+            standing::Standing::Ruled(candidates) => (Standing::Ruled, candidates),
+        };
+        for (_, rule) in rules
+            .iter()
+            .filter(|(only, _)| !(*only & candidates).is_empty())
+        {
+            let written = policy.packet.iter().find(|it| it.name == rule.name());
+            let PacketRule { limit, mode, .. } = written.context("the kernel holds another policy than the state folder\n  try: again, or limiter status")?;
+            let bucket = rule.bucket(kernel, family, source);
+            let full_at = bucket.map_or(Ticks(0), |(set, key)| set.full_at(key));
+            let overdraws = self.known && rule.has(Rule::SHARED);
+            let overdraft = if overdraws {
+                rule.pace.capacity()
+            } else {
+                Ticks(0)
+            };
+            let wait = match rule.pace.admit(full_at, now, Cost::ONE) {
+                Err(Refusal::NotYet { wait }) => wait.after(overdraft),
+                _ => Ticks(0),
+            };
+            self.rules.push(Bucket {
+                name: rule.name().to_owned(),
+                tier: Tier::Packet,
+                mode: if self.observes { Mode::Observe } else { *mode },
+                tokens: rule.pace.tokens(full_at, now),
+                burst: limit.burst.get(),
+                counts_bytes: limit.rate.unit() == Unit::Bytes,
+                wait_seconds: wait.to_duration().as_secs_f64(),
+                words: String::new(),
+            });
+        }
+        Ok(())
+    }
+
+    fn add_http_tier(&mut self, rules: Vec<RuleStanding>) {
+        self.tiers.push(Tier::Http);
+        self.rules.extend(rules.into_iter().map(|rule| Bucket {
+            name: rule.name,
+            tier: Tier::Http,
+            mode: rule.mode,
+            tokens: rule.remaining,
+            burst: rule.at_once,
+            counts_bytes: false,
+            wait_seconds: rule.wait.as_secs_f64(),
+            words: String::new(),
+        }));
+    }
+}

@@ -1,0 +1,90 @@
+//! Follows the kernel's sample of packets. Readers take nothing from one another, and cost the
+//! packet path nothing.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use limiter_common::decision::Reason;
+use limiter_common::machine::Machine;
+use limiter_common::samples::{RING_SAMPLES, Sample};
+use limiter_common::traffic::Traffic;
+
+use super::{Kernel, Pins};
+
+#[derive(Clone, Debug)]
+pub struct PacketSample {
+    pub at: Timestamp,
+    pub source: IpAddr,
+    /// How many packets this one stands for.
+    pub weight: u64,
+    pub bytes: u32,
+    pub source_port: u16,
+    pub destination_port: u16,
+    pub traffic: Traffic,
+    pub reason: Reason,
+    /// The rule that refused it or would have, while that rule is in force.
+    pub rule: Option<String>,
+}
+
+/// It carries on across changes, detaching and upgrades.
+pub struct Samples {
+    pins: Pins,
+    since: Timestamp,
+    /// The ring's epoch, which tells it from its successor, and the first sample not yet read.
+    place: Option<(u64, u64)>,
+}
+
+impl Samples {
+    /// A flood on many CPUs laps a reader that takes less often. The weights make up for that.
+    pub const INTERVAL: Duration = Duration::from_millis(250);
+
+    /// The ring reaches back some seconds in a flood, and much further on a quiet host.
+    pub fn since(pins: &Pins, since: Timestamp) -> Self {
+        Self {
+            pins: pins.clone(),
+            since,
+            place: None,
+        }
+    }
+
+    /// All since the last call, oldest first. None while nothing is attached.
+    pub fn take(&mut self) -> Result<Vec<PacketSample>> {
+        let Some(kernel) = Kernel::open_if_visible(&self.pins)? else {
+            return Ok(Vec::new());
+        };
+        let (ring, epoch) = (&kernel.shared().samples, kernel.shared().epoch.get());
+        let end = ring.written();
+        let oldest = end.saturating_sub(RING_SAMPLES);
+        let place = self.place.replace((epoch, end));
+        let next = place.filter(|it| it.0 == epoch).map_or(oldest, |it| it.1);
+        let kept = next.max(oldest)..end;
+        let scale = (end - next) as f64 / (kept.end - kept.start) as f64;
+
+        let (date, now, rules) = (Timestamp::now(), kernel.now(), kernel.selected_rules());
+        let rule_name = |slot: u8| {
+            let (_, rule) = rules?
+                .iter()
+                .find(|(_, it)| it.table_slot == u32::from(slot))?;
+            Some(rule.name().to_owned())
+        };
+        let decode = |sample: Sample| {
+            let reason = *Reason::ALL.get(usize::from(sample.reason))?;
+            let is_ruled = matches!(reason, Reason::Refused | Reason::WouldRefuse);
+            let at = date.checked_sub(now.after(sample.at).to_duration()).ok();
+            Some(PacketSample {
+                at: at.filter(|&at| place.is_some() || at >= self.since)?,
+                source: sample.source.into(),
+                weight: (f64::from(sample.weight) * scale).round() as u64,
+                bytes: sample.bytes,
+                source_port: sample.source_port,
+                destination_port: sample.destination_port,
+                traffic: *Traffic::ALL.get(usize::from(sample.traffic))?,
+                reason,
+                rule: is_ruled.then(|| rule_name(sample.table_slot)).flatten(),
+            })
+        };
+        Ok(kept.filter_map(|it| decode(ring.get(it)?)).collect())
+    }
+}

@@ -1,0 +1,115 @@
+//! A sampled decision of either tier, as `top` and the refusal log see it.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limiter_common::decision::Reason;
+use limiter_http::Listing;
+use limiter_policy::Tier;
+use serde::{Deserialize, Serialize};
+
+use crate::kernel::PacketSample;
+
+/// How far back `top` looks for its sources, and so how long the daemon keeps HTTP's samples.
+pub const WINDOW: Duration = Duration::from_secs(5);
+/// Stands where a rule's name would. No rule can be called this.
+pub const DENIED: &str = "(denied)";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Admitted,
+    Refused,
+    WouldRefuse,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sighting {
+    pub time: Timestamp,
+    pub tier: Tier,
+    pub verdict: Verdict,
+    /// What refused it, or would have.
+    pub rule: Option<String>,
+    pub source: IpAddr,
+    /// How many decisions this one stands for.
+    pub count: u64,
+    #[serde(flatten)]
+    pub subject: Subject,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Subject {
+    Packet {
+        traffic: String,
+        source_port: u16,
+        port: u16,
+        bytes: u32,
+    },
+    /// The method and path are the caller's own text.
+    Request {
+        method: String,
+        path: String,
+        caller: Option<String>,
+    },
+}
+
+impl Sighting {
+    pub fn is_recent(&self, now: Timestamp) -> bool {
+        now.duration_since(self.time).unsigned_abs() <= WINDOW
+    }
+}
+
+impl From<PacketSample> for Sighting {
+    fn from(sample: PacketSample) -> Self {
+        let is_denied = matches!(sample.reason, Reason::Denied | Reason::WouldDeny);
+        Self {
+            time: sample.at,
+            tier: Tier::Packet,
+            verdict: match sample.reason {
+                Reason::WouldRefuse | Reason::WouldDeny => Verdict::WouldRefuse,
+                reason if reason.passes() => Verdict::Admitted,
+                _ => Verdict::Refused,
+            },
+            rule: is_denied.then(|| DENIED.to_owned()).or(sample.rule),
+            source: sample.source,
+            count: sample.weight,
+            subject: Subject::Packet {
+                traffic: sample.traffic.name().to_owned(),
+                source_port: sample.source_port,
+                port: sample.destination_port,
+                bytes: sample.bytes,
+            },
+        }
+    }
+}
+
+impl From<limiter_http::Sample> for Sighting {
+    fn from(sample: limiter_http::Sample) -> Self {
+        use limiter_http::Verdict::{Refused, WouldRefuse};
+        let caller = sample.rule.as_ref().map(|rule| rule.caller.to_string());
+        let (verdict, rule) = match (sample.listing, sample.rule) {
+            (Listing::Denied, _) => (Verdict::Refused, Some(DENIED.to_owned())),
+            (_, Some(rule)) if rule.verdict == Refused => (Verdict::Refused, Some(rule.name)),
+            (Listing::WouldDeny, _) => (Verdict::WouldRefuse, Some(DENIED.to_owned())),
+            (_, Some(rule)) if rule.verdict == WouldRefuse => {
+                (Verdict::WouldRefuse, Some(rule.name))
+            }
+            _ => (Verdict::Admitted, None),
+        };
+        Self {
+            time: Timestamp::from_nanosecond(sample.utc_nanos.into()).unwrap_or_default(),
+            tier: Tier::Http,
+            verdict,
+            rule,
+            source: sample.client,
+            count: sample.weight,
+            subject: Subject::Request {
+                method: sample.method,
+                path: sample.path,
+                caller,
+            },
+        }
+    }
+}

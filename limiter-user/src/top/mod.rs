@@ -1,0 +1,157 @@
+//! What `top` shows: rates by rule from the counters, and rates by source from the samples.
+
+mod ranking;
+pub mod screen;
+pub mod text;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use limiter_policy::{Prefix, Tier};
+use ranking::Ranking;
+use serde::Serialize;
+
+use crate::daemon::control::{self, Request};
+use crate::kernel::{Attached, Pins, Samples};
+use crate::paths::Paths;
+use crate::sighting::{Sighting, WINDOW};
+use crate::status::{Status, Tally};
+
+/// One reading. Every figure is a number a second.
+#[derive(Serialize)]
+pub struct Frame {
+    pub time: Timestamp,
+    pub interfaces: Vec<Attached>,
+    /// The panic switch.
+    pub observes: bool,
+    pub undone_in_seconds: Option<u64>,
+    pub drift: Vec<String>,
+    pub rules: Vec<RuleRates>,
+    pub sources: Ranking,
+    pub subnets: Ranking,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Rates {
+    pub admitted: f64,
+    pub refused: f64,
+    pub would_refuse: f64,
+}
+
+#[derive(Serialize)]
+pub struct RuleRates {
+    pub name: String,
+    pub tier: Tier,
+    #[serde(flatten)]
+    pub rates: Rates,
+}
+
+impl Rates {
+    pub fn all(self) -> f64 {
+        self.admitted + self.unwelcome()
+    }
+
+    pub fn unwelcome(self) -> f64 {
+        self.refused + self.would_refuse
+    }
+}
+
+pub struct Watcher<'a> {
+    paths: &'a Paths,
+    interval: Duration,
+    samples: Samples,
+    sightings: Vec<Sighting>,
+    latest_request: Timestamp,
+    counted: (Instant, Vec<Tally>),
+}
+
+impl<'a> Watcher<'a> {
+    pub fn start(paths: &'a Paths, interval: Duration, status: &Status) -> Self {
+        let since = Timestamp::now() - WINDOW;
+        Self {
+            paths,
+            interval,
+            samples: Samples::since(&Pins::new(&paths.pin_dir), since),
+            sightings: Vec::new(),
+            latest_request: since,
+            counted: (Instant::now(), status.tallies()),
+        }
+    }
+
+    /// How long the caller may wait before it polls again.
+    pub fn patience(&self) -> Duration {
+        let until_due = self.interval.saturating_sub(self.counted.0.elapsed());
+        until_due.min(Samples::INTERVAL)
+    }
+
+    /// Keeps up with the samples, and gives a frame if one is due.
+    pub fn poll(&mut self) -> Result<Option<Frame>> {
+        let now = Timestamp::now();
+        self.sightings
+            .extend(self.samples.take()?.into_iter().map(Sighting::from));
+        self.sightings.retain(|it| it.is_recent(now));
+        if self.counted.0.elapsed() < self.interval {
+            return Ok(None);
+        }
+
+        let status = Status::gather(self.paths)?;
+        let (then, before) =
+            std::mem::replace(&mut self.counted, (Instant::now(), status.tallies()));
+        let seconds = then.elapsed().as_secs_f64();
+        let rates = |now: &Tally| {
+            let before = before
+                .iter()
+                .find(|it| (it.tier, &it.name) == (now.tier, &now.name));
+            let before = before.map_or([0; 3], |it| it.counts);
+            // A rule that has changed counts from zero again.
+            let [admitted, refused, would_refuse] = std::array::from_fn(|index| {
+                let count = now.counts[index];
+                count.checked_sub(before[index]).unwrap_or(count) as f64 / seconds
+            });
+            RuleRates {
+                name: now.name.clone(),
+                tier: now.tier,
+                rates: Rates {
+                    admitted,
+                    refused,
+                    would_refuse,
+                },
+            }
+        };
+        let shown = self
+            .counted
+            .1
+            .iter()
+            .filter(|it| it.is_rule || it.counts != [0; 3]);
+        let rules = shown.map(rates).collect();
+
+        if status.daemon {
+            let request = Request::Requests {
+                after: self.latest_request,
+            };
+            let requests: Vec<Sighting> =
+                control::ask(&self.paths.state_dir, &request)?.unwrap_or_default();
+            self.latest_request = requests
+                .iter()
+                .map(|it| it.time)
+                .fold(self.latest_request, Ord::max);
+            self.sightings.extend(requests);
+        }
+        let oldest = self.sightings.iter().map(|it| it.time).fold(now, Ord::min);
+        let span = now
+            .duration_since(oldest)
+            .unsigned_abs()
+            .max(self.interval.min(WINDOW));
+        Ok(Some(Frame {
+            time: now,
+            interfaces: status.interfaces,
+            observes: status.observes,
+            undone_in_seconds: status.undone_in_seconds,
+            drift: status.drift,
+            rules,
+            sources: Ranking::of(&self.sightings, Prefix::ADDRESS, span),
+            subnets: Ranking::of(&self.sightings, Prefix::SUBNET, span),
+        }))
+    }
+}
