@@ -1,7 +1,9 @@
 //! `cargo xtask`: everything a developer runs, with whatever it needs set up on the way.
 
 mod bench;
+mod dist;
 mod ebpf;
+mod packages;
 mod process;
 mod rustc_shim;
 mod test;
@@ -38,6 +40,8 @@ enum Task {
         #[arg(long)]
         vm: bool,
     },
+    /// Build a .deb and a tarball, in target/dist
+    Dist,
     /// Open a shell in QEMU, with `limiter` and `kernel-tests`
     Vm {
         #[arg(long, default_value = "6.12")]
@@ -56,6 +60,9 @@ fn main() -> Result<()> {
         Task::Test(options) => test::run(options),
         Task::Bench(options) => bench::bench(options),
         Task::Demo { vm } => bench::demo(vm),
+        Task::Dist => {
+            dist::build().map(|it| println!("{}\n{}", it.deb.display(), it.tarball.display()))
+        }
         Task::Vm { kernel, script } => {
             let vm = test::guest(kernel, &limiter_binary()?)?;
             script.map_or_else(|| vm.shell(), |script| vm.run(&script, ""))

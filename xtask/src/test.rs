@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use crate::process::{Run, build, cargo, limiter_binary};
 use crate::vm::{Series, Vm};
-use crate::{ebpf, tools};
+use crate::{ebpf, packages, tools};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -16,7 +16,7 @@ pub struct Options {
     filters: Vec<String>,
     /// Run only in these places
     #[arg(long, value_name = "PLACE", value_delimiter = ',')]
-    #[arg(default_value = "workspace,6.1,6.12")]
+    #[arg(default_value = "workspace,6.1,6.12,packages")]
     only: Vec<Place>,
 }
 
@@ -32,6 +32,8 @@ enum Place {
     /// The kernel tests in QEMU, over virtio-net
     #[value(name = "6.12")]
     Linux6_12,
+    /// The .deb, the tarball and `cargo install`, in QEMU; a filter leaves them out
+    Packages,
 }
 
 const KERNEL_TESTS: &str = "test --package=limiter-tests --test=kernel";
@@ -40,16 +42,20 @@ pub fn run(Options { filters, only }: Options) -> Result<()> {
     ebpf::ensure_fresh()?;
     let limiter = limiter_binary()?;
     let mut guests = Vec::new();
-    for place in only {
+    for place in &only {
         match place {
             Place::Workspace => on_host("test --workspace --no-fail-fast", &limiter, &filters)?,
             Place::Host => on_host(KERNEL_TESTS, &limiter, &filters)?,
             Place::Linux6_1 => guests.push(Series::Linux6_1),
             Place::Linux6_12 => guests.push(Series::Linux6_12),
+            Place::Packages => {}
         }
     }
     if !guests.is_empty() {
         in_guests(&guests, &limiter, &filters)?;
+    }
+    if only.contains(&Place::Packages) && filters.is_empty() {
+        packages::test(&limiter)?;
     }
     Ok(())
 }

@@ -24,6 +24,10 @@ pub const LAB: &[Tool] = &[
 pub const TESTS: &[Tool] = &[
     // The reference for how a frame is classified.
     Tool("tshark", "tshark"),
+    // Checks the metrics and the example alerts.
+    Tool("promtool", "prometheus"),
+    // A terminal for `top`.
+    Tool("tmux", "tmux"),
     Tool("chromium", "chromium"),
     Tool("caddy", "caddy"),
     Tool("faketime", "faketime"),
@@ -38,6 +42,15 @@ pub const BENCHMARKS: &[Tool] = &[
     Tool("haproxy", "haproxy"),
     Tool("nginx", "nginx-light"),
     Tool("wrk", "wrk"),
+];
+
+pub const DIST: &[Tool] = &[Tool("dpkg-deb", "dpkg"), Tool("strip", "binutils")];
+
+/// What installs and runs the packages in the VM.
+pub const PACKAGES: &[Tool] = &[
+    Tool("deb-systemd-helper", "init-system-helpers"),
+    Tool("git", "git"),
+    Tool("systemctl", "systemd"),
 ];
 
 pub const VM: &[Tool] = &[

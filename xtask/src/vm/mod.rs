@@ -66,6 +66,11 @@ impl Vm {
         })
     }
 
+    /// For adding further files before it boots.
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+
     /// Boots, runs a shell script, and powers off. Each line of output is printed after `label`.
     pub fn run(&self, script: &str, label: &str) -> Result<()> {
         let init =

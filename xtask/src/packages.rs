@@ -1,0 +1,88 @@
+//! Installs the packages in a VM, under a real dpkg and systemd: see tests/packages.sh.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::process::{Run, cargo, which};
+use crate::vm::{Series, Vm};
+use crate::{dist, root, tools};
+
+const PROGRAMS: [&str; 8] = [
+    "deb-systemd-helper",
+    "deb-systemd-invoke",
+    "dpkg",
+    "dpkg-deb",
+    "dpkg-split",
+    "perl",
+    "systemctl",
+    "tar",
+];
+
+pub fn test(limiter: &Path) -> Result<()> {
+    tools::require(&[tools::PACKAGES])?;
+    let (packages, installed) = (dist::build()?, cargo_install()?);
+    let vm = Vm::new(Series::Linux6_1, limiter, &[])?;
+    let image = vm.image();
+    image.add_file(&packages.deb, "/packages/limiter.deb")?;
+    image.add_file(&packages.tarball, "/packages/limiter.tar.gz")?;
+    image.add_program(&installed, "/packages/limiter")?;
+    image.add_file(&root().join("tests/packages.sh"), "/packages/test.sh")?;
+
+    for name in PROGRAMS {
+        let program = which(name).with_context(|| format!("{name} is missing"))?;
+        image.add_program(&program, &format!("/usr/bin/{name}"))?;
+    }
+    let owned = Command::new("dpkg")
+        .args(["--listfiles", "dpkg", "perl-base", "systemd"])
+        .read()?;
+    for file in owned.lines().filter(|it| Path::new(it).is_file()) {
+        if file.ends_with("/systemd/systemd") || file.ends_with("/systemd-executor") {
+            image.add_program(file.as_ref(), file)?;
+        } else if file.contains("/perl-base/") || file.starts_with("/usr/share/dpkg/") {
+            image.add_file(file.as_ref(), file)?;
+        }
+    }
+    vm.run("/bin/sh /packages/test.sh", "")
+}
+
+/// Installs from a git URL, as the README says to. The repository is a snapshot of the checkout.
+fn cargo_install() -> Result<PathBuf> {
+    let folder = root().join("target/installed");
+    let repository = folder.join("repository");
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    Command::new("git")
+        .args(["init", "--quiet", "--bare"])
+        .arg(&repository)
+        .run()?;
+    for step in [
+        "add --all",
+        "-c user.name=xtask -c user.email= commit --quiet --no-gpg-sign -m Snapshot",
+    ] {
+        let mut git = Command::new("git");
+        git.current_dir(root())
+            .env("GIT_DIR", &repository)
+            .env("GIT_WORK_TREE", root());
+        git.args(step.split(' ')).run()?;
+    }
+    // Sharing the target folder spares compiling the dependencies again.
+    cargo()
+        .args([
+            "install",
+            "--quiet",
+            "--locked",
+            "--target-dir=target",
+            "limiter-user",
+            "--git",
+        ])
+        .arg(format!("file://{}", repository.display()))
+        .arg("--root")
+        .arg(&folder)
+        .env_remove("RUSTC_BOOTSTRAP")
+        .run()?;
+    Ok(folder.join("bin/limiter"))
+}
