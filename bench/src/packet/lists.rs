@@ -13,11 +13,11 @@ use super::test_run::{RANDOM, Rig, Trial, udp};
 use super::{lab, nftables, rule, terms};
 use crate::report::{self, Target};
 
-const DENY_THE_LIST: &str = "deny = ['@list']\n[lists]\nlist = { files = ['list.txt'] }\n";
+pub const DENY_THE_LIST: &str = "deny = ['@list']\n[lists]\nlist = { files = ['list.txt'] }\n";
 const SHORTEST: u8 = 22;
 
 /// The prefix that holds source `n`. As in blocklists, most are single addresses or /24s.
-fn prefix(n: u32) -> Ipv4Net {
+pub fn prefix(n: u32) -> Ipv4Net {
     let length = match n % 20 {
         0 => SHORTEST,
         1..=7 => 24,
@@ -96,7 +96,7 @@ pub fn apply() -> Result<()> {
     Ok(())
 }
 
-fn seconds(work: impl FnOnce()) -> f64 {
+pub fn seconds(work: impl FnOnce()) -> f64 {
     let start = Instant::now();
     work();
     start.elapsed().as_secs_f64()

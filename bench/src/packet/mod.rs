@@ -1,6 +1,7 @@
 //! What the packet tier costs, beside its peers.
 
 mod lists;
+mod operating;
 mod programs;
 mod tcp;
 #[path = "../../ebpf/src/terms.rs"]
@@ -32,6 +33,10 @@ enum Section {
     Tcp,
     /// Applying a million prefixes, beside nft
     Apply,
+    /// status, explain and deny add, with a million prefixes and with none
+    Commands,
+    /// A flood, with `top` and the refusal log and without
+    Watchers,
 }
 
 pub fn run(Options { mut sections }: Options) -> Result<()> {
@@ -45,6 +50,8 @@ pub fn run(Options { mut sections }: Options) -> Result<()> {
         Section::Wire => wire::run(),
         Section::Tcp => tcp::run(),
         Section::Apply => lists::apply(),
+        Section::Commands => operating::commands(),
+        Section::Watchers => operating::watchers(),
     })
 }
 

@@ -3,11 +3,7 @@
 use limiter_tests::address::Family::V4;
 use limiter_tests::{Lab, Outcome, Packet};
 
-use crate::support::{PORT, assert_mentions, quota};
-
-fn passed(lab: &Lab, caller: u8, port: u16) -> usize {
-    lab.deliver(&Packet::udp(V4.caller(caller), port).times(50))
-}
+use crate::support::{PORT, assert_mentions, passed, quota};
 
 #[test]
 fn an_unchanged_rule_keeps_its_buckets_and_a_changed_one_starts_afresh() {

@@ -7,9 +7,12 @@
 //! - `after_reboot` in its path moves it to the VM's second boot, where `/mnt/disk` is as the
 //!   first boot left it.
 
+mod accidents;
 mod attaching;
 mod captures;
 mod changes;
+mod daemon;
+mod devices;
 mod guards;
 mod housekeeping;
 mod lists;
@@ -21,4 +24,7 @@ mod rules;
 mod spoofed;
 mod support;
 mod the_lab;
+mod trials;
+mod upgrades;
 mod verifier;
+mod watching;

@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
 use limiter_tests::address::Family;
-use limiter_tests::{Flood, Lab, Namespace, PATIENCE, Program, XDP_DROP, eventually};
+use limiter_tests::http::Connection;
+use limiter_tests::{Flood, Lab, Namespace, PATIENCE, Packet, Program, XDP_DROP, eventually};
 
 pub const PORT: u16 = 5000;
 
@@ -21,6 +22,26 @@ pub fn quota(name: &str, burst: u64, keys: &str) -> String {
 /// A rule that never refuses, and so only counts.
 pub fn tally(name: &str, keys: &str) -> String {
     rule(name, "1000000/s", 1_000_000, keys)
+}
+
+/// How many of fifty datagrams from a caller get in.
+pub fn passed(lab: &Lab, caller: u8, port: u16) -> usize {
+    lab.deliver(&Packet::udp(Family::V4.caller(caller), port).times(50))
+}
+
+/// What a policy needs for [`http_status`]. It ends in a table.
+pub const DECIDE: &str = "trusted_proxies = ['127.0.0.1']\n[decide]\nlisten = '127.0.0.1:8429'\n";
+
+/// What the daemon says to a sign-in from `client`.
+pub fn http_status(lab: &Lab, client: IpAddr) -> u16 {
+    let client = format!("X-Forwarded-For: {client}");
+    let headers = [
+        &client,
+        "X-Forwarded-Method: POST",
+        "X-Forwarded-Uri: /login",
+    ];
+    let mut connection = lab.host.run(|| Connection::to(([127, 0, 0, 1], 8429)));
+    connection.ask("GET /check", &headers).status()
 }
 
 #[track_caller]
