@@ -1,0 +1,141 @@
+//! The HTTP sections: what they mean, what `check` says of them, and how a fault is named.
+
+use std::fs;
+use std::path::Path;
+
+use limiter_policy::{Lists, Policy};
+
+fn parse(text: &str) -> Result<Policy, String> {
+    Policy::parse(text, Path::new("limiter.toml")).map_err(|error| error.to_string())
+}
+
+fn rule(keys: &str) -> String {
+    format!("[[http]]\nname = 'r'\nrate = '5/min'\nburst = 5\n{keys}\n")
+}
+
+fn proxy(upstream: &str) -> String {
+    format!("[proxy]\nlisten = '0.0.0.0:8080'\nupstream = '{upstream}'\n")
+}
+
+#[test]
+fn a_fault_names_its_cause() {
+    for (text, cause) in [
+        (rule("paths = ['login']"), "start it with `/`"),
+        (rule("paths = ['/a?b=1']"), "only the path is matched"),
+        (rule("paths = ['/users/{id}']"), "write `*`"),
+        (rule("paths = ['/api/.*']"), "write `*`"),
+        (rule("paths = []"), "would match nothing"),
+        (rule("hosts = ['https://shop.example']"), "is not a host"),
+        (rule("methods = ['GET, POST']"), "list each by itself"),
+        (rule("per = 'ip'"), "\"address\""),
+        (rule("per = 'header:a b'"), "header:NAME"),
+        (rule("keys = { 'header:k' = ['@pro'] }"), "unknown list"),
+        (rule("costs = { '/a' = 6 }"), "could never be admitted"),
+        (rule("costs = { '/a' = 2, '/A/' = 3 }"), "two costs"),
+        (rule("algorithm = 'sliding-log'"), "takes no `burst`"),
+        (rule("status = 200"), "from 400 to 599"),
+        (rule("message = ''"), "plain text"),
+        (
+            rule("count_status = [401]\n[decide]\nlisten = '127.0.0.1:1'"),
+            "never sees",
+        ),
+        (
+            "http = [{ name = 'r', rate = '1Mbit/s', burst = '1MB' }]".into(),
+            "not bytes",
+        ),
+        (
+            "http = [{ name = 'r', rate = '10001/h', algorithm = 'sliding-log' }]".into(),
+            "at most 10,000",
+        ),
+        (
+            "client_address = 'x forwarded for'".into(),
+            "not a header's name",
+        ),
+        (proxy("https://app"), "no TLS"),
+        (proxy("http://app/api"), "leave out the path"),
+        (proxy("http://localhost:8080"), "to itself"),
+        (proxy("app") + "max_body = 10", "with a unit"),
+    ] {
+        let error = parse(&text).unwrap_err();
+        assert!(error.contains(cause), "{text}\n{error}");
+    }
+}
+
+#[test]
+fn an_upstream_may_be_written_loosely() {
+    for (written, authority) in [
+        ("HTTP://App/", "app:80"),
+        ("http://[::1]", "[::1]:80"),
+        ("127.0.0.1:3000", "127.0.0.1:3000"),
+    ] {
+        assert_eq!(
+            parse(&proxy(written))
+                .unwrap()
+                .proxy
+                .unwrap()
+                .upstream
+                .authority,
+            authority
+        );
+    }
+}
+
+#[test]
+fn a_rule_is_said_in_words() {
+    let policy = parse(&rule(
+        "methods = ['post']\npaths = ['/Login/']\ncount_status = [401, 403]",
+    ))
+    .unwrap();
+    let summary = &policy.summaries(10)[0];
+    assert_eq!(
+        summary.words,
+        "Each address may send 5 requests at once, then 5 a minute, counting POST requests for /login \
+         that are answered 401 or 403; the excess gets a 429."
+    );
+    assert_eq!(
+        summary.worst_instant,
+        "50 requests at once, from 10 addresses, then 50 a minute."
+    );
+}
+
+#[test]
+fn what_is_probably_not_meant_is_warned_of() {
+    for (text, kinds) in [
+        (rule("") + &proxy("app"), &[][..]),
+        (rule(""), &["no-way-in"]),
+        (
+            rule("[decide]\nlisten = '127.0.0.1:1'"),
+            &["no-trusted-proxy"],
+        ),
+        (rule("per = 'cookie:id'") + &proxy("app"), &["made-up-keys"]),
+        (rule("per = 'app'") + &proxy("app"), &["app-key-unseen"]),
+    ] {
+        let warnings = parse(&text).unwrap().warnings(&Lists::default());
+        assert_eq!(
+            warnings.iter().map(|it| it.kind).collect::<Vec<_>>(),
+            kinds,
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn a_page_that_breaks_is_named_and_the_last_good_one_stays() {
+    let (folder, policy) = (
+        tempfile::tempdir().unwrap(),
+        parse(&rule("page = 'p.html'")).unwrap(),
+    );
+    let write = |bytes: &[u8]| fs::write(folder.path().join("p.html"), bytes).unwrap();
+    write(b"<p>Wait");
+    let good = Lists::load(&policy, folder.path()).unwrap();
+    for (bytes, cause) in [
+        (&b""[..], "empty"),
+        (b"caf\xe9", "UTF-8"),
+        (&[b'x'; 32_001], "larger"),
+    ] {
+        write(bytes);
+        let (lists, errors) = good.reload(&policy, folder.path());
+        assert_eq!(lists.page("r"), Some("<p>Wait"));
+        assert!(format!("{errors:?}").contains(cause), "{errors:?}");
+    }
+}
