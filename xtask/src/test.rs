@@ -91,7 +91,7 @@ fn in_guests(guests: &[Series], limiter: &Path, filters: &[String]) -> Result<()
         .filter(|it| !it.is_empty());
     let scripts: Vec<_> = scripts
         .map(|names| {
-            let options = "--include-ignored --test-threads=2 --color=never --exact";
+            let options = "--include-ignored --test-threads=2 --nocapture --color=never --exact";
             format!("CI={ci} kernel-tests {options} {}", names.join(" "))
         })
         .collect();

@@ -1,19 +1,17 @@
 //! Attaches the programs to interfaces, and takes them off.
 
-use std::ffi::CString;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::programs::links::{FdLink, PinnedLink};
 use aya::programs::{ProgramError, ProgramInfo, loaded_programs};
-use aya_obj::generated::bpf_cmd::{self, BPF_LINK_DETACH, BPF_OBJ_GET};
 use limiter_policy::XdpMode;
 use serde::Serialize;
 
 use super::pins::INGRESS;
-use super::{Kernel, Pins, Programs, egress};
+use super::{Kernel, Pins, Programs, egress, syscall};
 use crate::net::{Device, fitness, xdp};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -212,22 +210,7 @@ pub(super) fn sever(pin: &Path) -> Result<()> {
     if !pin.exists() {
         return Ok(());
     }
-    let path = CString::new(pin.as_os_str().as_encoded_bytes())?;
-    let sever = || {
-        let link = bpf(BPF_OBJ_GET, path.as_ptr() as u64)?;
-        // SAFETY: BPF_OBJ_GET returns a new descriptor, which nothing else owns.
-        let link = unsafe { OwnedFd::from_raw_fd(link) };
-        bpf(BPF_LINK_DETACH, link.as_raw_fd() as u64)?;
-        fs::remove_file(pin)
-    };
-    sever().with_context(|| format!("detaching {}", pin.display()))
-}
-
-/// For commands whose only attribute is the first: the kernel takes the rest as zero.
-fn bpf(command: bpf_cmd, attribute: u64) -> io::Result<i32> {
-    // SAFETY: the kernel reads the eight bytes given, and for a path the C string they point to.
-    match unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw const attribute, 8) } {
-        ..0 => Err(io::Error::last_os_error()),
-        result => Ok(result as i32),
-    }
+    syscall::detach_link(pin)
+        .and_then(|()| fs::remove_file(pin))
+        .with_context(|| format!("detaching {}", pin.display()))
 }

@@ -16,6 +16,7 @@ mod privileges;
 mod programs;
 mod samples;
 mod stage;
+mod syscall;
 
 use std::cell::OnceCell;
 use std::time::Duration;
@@ -51,6 +52,15 @@ pub struct Kernel {
 enum Slots {
     Trees,
     Tables,
+}
+
+impl Slots {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Trees => "TREES",
+            Self::Tables => "TABLES",
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -154,11 +164,7 @@ impl Kernel {
     }
 
     fn outer(&self, slots: Slots) -> Result<ArrayOfMaps<MapData, MapData>> {
-        let name = match slots {
-            Slots::Trees => "TREES",
-            Slots::Tables => "TABLES",
-        };
-        Ok(Map::ArrayOfMaps(self.pins.map(name)?).try_into()?)
+        Ok(Map::ArrayOfMaps(self.pins.map(slots.name())?).try_into()?)
     }
 
     /// Each slot that holds a map, and that map's size.

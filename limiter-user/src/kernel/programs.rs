@@ -91,6 +91,9 @@ fn program<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
 }
 
 fn load(pins: &Pins) -> Result<()> {
+    if !pins.has_maps()? {
+        super::stage::pin_empty_slots(pins)?;
+    }
     let mut object = verified(Some(pins))?;
     if !pins.has_maps()? {
         let shared = &Mapped::<Shared>::new(&pins.map("SHARED")?)?[0];

@@ -7,7 +7,7 @@ use aya::maps::MapData;
 use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
 use aya_obj::generated::{BPF_F_INNER_MAP, BPF_F_MMAPABLE};
 use limiter_common::bucket::Ticks;
-use limiter_common::generation::{SLOTS, Selection, Side};
+use limiter_common::generation::{SLOTS, Selection, Side, TREE_SLOTS};
 use limiter_common::machine::Machine;
 use limiter_common::rules::{Rule, TABLE_SLOTS};
 use limiter_common::tree::Node;
@@ -15,7 +15,7 @@ use limiter_policy::compile::Compiled;
 use limiter_policy::text::format_size;
 
 use super::mapped::Mapped;
-use super::{Kernel, Slots};
+use super::{Kernel, Pins, Slots, syscall};
 
 /// Nodes and sets are both one cache line.
 const LINE: u32 = size_of::<Node>() as u32;
@@ -180,6 +180,20 @@ impl Kernel {
 
 fn free_table_slots(rules: &[Rule]) -> impl Iterator<Item = u32> {
     (0..TABLE_SLOTS as u32).filter(|&slot| rules.iter().all(|rule| rule.table_slot != slot))
+}
+
+/// Makes the arrays of maps ahead of aya. Its template would carry BTF, and Linux 6.1 then refuses
+/// to hold an array without.
+pub(super) fn pin_empty_slots(pins: &Pins) -> Result<()> {
+    let template = array("limiter_empty", 1)?;
+    for (slots, count) in [
+        (Slots::Trees, TREE_SLOTS),
+        (Slots::Tables, TABLE_SLOTS as u32),
+    ] {
+        let outer = MapData::from_fd(syscall::create_array_of_maps(count, &template)?)?;
+        outer.pin(pins.maps().join(slots.name()))?;
+    }
+    Ok(())
 }
 
 fn array(name: &str, lines: u32) -> Result<MapData> {

@@ -78,12 +78,13 @@ fn interfaces_are_attached_together_and_detached_singly() {
     let Some(lab) = Lab::new() else { return };
     lab.host.veth("eth1", &lab.client, "eth1");
     lab.limiter("attach eth0 eth1 --rate 1/h --burst 20");
-    let names: Vec<_> = lab
+    let mut names: Vec<_> = lab
         .status()
         .interfaces
         .into_iter()
         .map(|it| it.name)
         .collect();
+    names.sort();
     assert_eq!(names, ["eth0", "eth1"]);
     assert_mentions(&lab.host.sh("ip link show eth1"), &["xdp"]);
 
