@@ -1,13 +1,13 @@
 //! A live limiter: an engine that can be replaced while it runs, and its clock.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use arc_swap::ArcSwap;
 use limiter_policy::{ListError, Lists, Policy, PolicyError};
 
 use crate::sample::Sampler;
-use crate::{Clock, Engine, Overrides, Sample, TableError};
+use crate::{Clock, Engine, Observer, Overrides, Sample, TableError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -27,6 +27,7 @@ pub(crate) struct Shared {
     pub engine: ArcSwap<Engine>,
     pub clock: Clock,
     pub sampler: Sampler,
+    pub observer: OnceLock<Arc<dyn Observer>>,
     /// Keeps two changes at once from losing one.
     changing: Mutex<()>,
 }
@@ -53,6 +54,7 @@ impl Limiter {
             engine: ArcSwap::from_pointee(Engine::new(policy, lists)?),
             clock,
             sampler: Sampler::default(),
+            observer: OnceLock::new(),
             changing: Mutex::new(()),
         })))
     }
@@ -87,6 +89,12 @@ impl Limiter {
 
     pub fn clock(&self) -> &Clock {
         &self.0.clock
+    }
+
+    /// Shows `observer` the requests of callers outside `allow` and `deny`. A limiter keeps its
+    /// first observer.
+    pub fn observe(&self, observer: Arc<dyn Observer>) {
+        self.0.observer.get_or_init(|| observer);
     }
 
     /// An even sample, of about a thousand at most, of the decisions since the last call.

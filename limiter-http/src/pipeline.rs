@@ -125,6 +125,9 @@ impl Limiter {
     ) -> Ruling {
         engine.count(&decision);
         self.0.sampler.offer(&engine, request, &decision, at);
+        if let Some(observer) = self.0.observer.get() {
+            crate::observer::offer(&**observer, request, decision.listing, at);
+        }
         Ruling {
             engine,
             decision,

@@ -11,6 +11,7 @@ mod history;
 mod http_tier;
 mod kernel;
 mod net;
+mod observations;
 mod paths;
 mod replay;
 mod sighting;

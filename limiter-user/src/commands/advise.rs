@@ -3,21 +3,29 @@
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use limiter_policy::text::{counted, format_duration, parse_duration};
 use limiter_policy::{Lists, Policy, PolicyError, base_dir};
 
 use super::report;
 use crate::advise::{Advice, Base};
+use crate::daemon::control::{self, Request};
 use crate::history::{History, Options};
+use crate::observations::Archive;
 use crate::paths::Paths;
 use crate::replay::requests::wanted_headers;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Access logs or packet captures, plain or gzipped; `-` is standard input
-    #[arg(value_name = "FILE", required = true)]
+    /// Access logs or packet captures, plain or gzipped; `-` is standard input [default: what `limiter run` observed]
+    #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
+    /// Use only this much of the latest traffic, such as 7d
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    since: Option<Duration>,
     /// Print only the recommended policy
     #[arg(long, conflicts_with = "json")]
     toml: bool,
@@ -35,8 +43,16 @@ impl Args {
     pub fn run(self, paths: &Paths) -> Result<()> {
         self.html.as_deref().map(check_page_path).transpose()?;
         let base = base(&paths.config)?;
-        let history = History::read(&self.files, self.reading, wanted_headers(&base.policy))?;
-        let advice = Advice::from_history(&history, &base)?;
+        let advice = if self.files.is_empty() {
+            from_observations(paths, self.since, &base)?
+        } else {
+            let mut history =
+                History::read(&self.files, self.reading, wanted_headers(&base.policy))?;
+            self.since
+                .map(|since| history.keep_last(since))
+                .transpose()?;
+            Advice::from_history(&history, &base)?
+        };
         if let Some(path) = &self.html {
             fs::write(path, advice.html()?)
                 .with_context(|| format!("cannot write {}", path.display()))?;
@@ -57,6 +73,34 @@ impl Args {
     }
 }
 
+fn from_observations(paths: &Paths, since: Option<Duration>, base: &Base) -> Result<Advice> {
+    control::ask::<()>(&paths.state_dir, &Request::SaveObservations)?;
+    let (mut survey, unusable) =
+        Archive::in_state(&paths.state_dir).read(Timestamp::now(), since)?;
+    ensure!(
+        survey.span.is_some(),
+        "`limiter run` has observed no traffic{} in {}\n  \
+         try: let it run for a while, or name access logs: limiter advise access.log",
+        since.map_or_else(String::new, |since| format!(
+            " in the last {}",
+            format_duration(since)
+        )),
+        paths.state_dir.display(),
+    );
+    // The policy may have come to allow or deny them since.
+    let listed =
+        [&base.policy.allow, &base.policy.deny].map(|addresses| base.lists.resolve(addresses));
+    survey.forget(|address| listed.iter().any(|set| set.contains(address)));
+    let mut advice = Advice::from_survey(&survey, base)?;
+    if unusable > 0 {
+        let hours = counted(unusable, "hour");
+        advice.notes.push(format!(
+            "The observations of {hours} are damaged or of another version, and were left out."
+        ));
+    }
+    Ok(advice)
+}
+
 /// `advise --html *.log` would otherwise write the page over the first log.
 fn check_page_path(path: &Path) -> Result<()> {
     let is_page = path
@@ -65,7 +109,7 @@ fn check_page_path(path: &Path) -> Result<()> {
     let has_content = path
         .metadata()
         .is_ok_and(|file| file.is_file() && file.len() > 0);
-    anyhow::ensure!(
+    ensure!(
         is_page || !has_content,
         "--html would overwrite {}, which is not a page\n  try: --html advice.html",
         path.display()

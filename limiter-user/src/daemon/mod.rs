@@ -27,6 +27,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 use crate::http_tier::HttpTier;
 use crate::http_tier::message::{Answer, Question};
 use crate::kernel::{Pins, Samples};
+use crate::observations::{Keep, Recorder};
 use crate::paths::Paths;
 use crate::sighting::Sighting;
 use crate::state::{Folder, State};
@@ -41,6 +42,14 @@ pub struct Options {
     /// Append the JSON log of refusals to this file; /dev/null turns it off [default: standard output]
     #[arg(long, value_name = "FILE", env = "LIMITER_REFUSAL_LOG")]
     refusal_log: Option<PathBuf>,
+    /// How long to keep what `limiter advise` needs to know of callers; `off` records nothing
+    #[arg(
+        long,
+        value_name = "DURATION",
+        env = "LIMITER_KEEP_OBSERVATIONS",
+        default_value = "7d"
+    )]
+    keep_observations: Keep,
 }
 
 pub fn run(paths: &Paths, options: Options) -> Result<()> {
@@ -57,6 +66,7 @@ pub fn run(paths: &Paths, options: Options) -> Result<()> {
         samples: Samples::since(&Pins::new(&paths.pin_dir), Timestamp::now()),
         requests: Vec::new(),
         refusals: RefusalLog::open(options.refusal_log)?,
+        recorder: Recorder::start(&paths.state_dir, options.keep_observations),
         fault: None,
         look_at: Instant::now(),
     };
@@ -79,6 +89,7 @@ struct Daemon {
     /// The HTTP tier's recent samples, for `top`.
     requests: Vec<Sighting>,
     refusals: RefusalLog,
+    recorder: Recorder,
     /// Why the state could not be followed.
     fault: Option<String>,
     /// When to read the state again.
@@ -113,7 +124,10 @@ impl Daemon {
                 () = sleep_until(self.look_at), if is_ready => drop(self.follow().await),
                 Some(call) = calls.recv() => {
                     let reply = self.answer(&call.request, &keeper).await;
-                    call.reply(reply);
+                    match call.request {
+                        Request::SaveObservations => self.recorder.save(|| call.reply(reply)),
+                        _ => call.reply(reply),
+                    }
                 }
                 _ = sampling.tick() => self.sample_packets(),
                 _ = second.tick() => {
@@ -124,6 +138,7 @@ impl Daemon {
         }
         tracing::info!("stopping; the packet tier stays attached");
         notify(NotifyState::Stopping);
+        self.save_observations().await;
         // A successor may start while this one drains.
         drop((keeper, calls, seat));
         self.exporter.stop().await;
@@ -158,6 +173,11 @@ impl Daemon {
                 json!(Vec::from_iter(
                     self.requests.iter().filter(|it| it.time > *after)
                 ))
+            }
+            Request::SaveObservations => {
+                self.sample_packets();
+                self.sample_requests().await;
+                Value::Null
             }
             Request::Explain(address) => match self.http.ask(Question::Explain(*address)).await? {
                 Some(Answer::Explanation(rules)) => json!(rules),
@@ -199,9 +219,11 @@ impl Daemon {
 
     /// The pins may be going away under it, and `status` reports whatever lasts.
     fn sample_packets(&mut self) {
-        for sample in self.samples.take().unwrap_or_default() {
-            self.refusals.note(&sample.into());
+        let samples = self.samples.take().unwrap_or_default();
+        for sample in &samples {
+            self.refusals.note(&sample.clone().into());
         }
+        self.recorder.packets(samples);
     }
 
     /// A failure here ends the process, which is reported as that.
@@ -214,6 +236,18 @@ impl Daemon {
                 self.requests.push(sighting);
             }
         }
+        if let Ok(Some(Answer::Arrivals(arrivals))) = self.http.ask(Question::Arrivals).await {
+            self.recorder.requests(arrivals);
+        }
+    }
+
+    /// A disk that hangs does not keep the daemon from stopping.
+    async fn save_observations(&mut self) {
+        self.sample_packets();
+        self.sample_requests().await;
+        let (waiting, saved) = tokio::sync::oneshot::channel::<()>();
+        self.recorder.save(|| drop(waiting));
+        let _ = tokio::time::timeout(Duration::from_secs(20), saved).await;
     }
 }
 

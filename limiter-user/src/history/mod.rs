@@ -143,6 +143,13 @@ impl History {
         Ok(())
     }
 
+    /// Leaves out all but the last `span` of the records.
+    pub fn keep_last(&mut self, span: Duration) -> Result<()> {
+        let from = self.span().1.saturating_sub(span.as_nanos() as u64);
+        self.requests.start_at(from)?;
+        self.packets.start_at(from)
+    }
+
     pub fn len(&self) -> u64 {
         self.requests.len() + self.packets.len()
     }
@@ -188,7 +195,7 @@ fn each(
     mut visit: impl FnMut(Time, usize, &[u8]) -> Result<()>,
 ) -> Result<()> {
     const STEP: u64 = 1 << 16;
-    let (mut cursor, mut done) = (spool.cursor(), 0_u64);
+    let (mut cursor, mut done) = (spool.cursor()?, 0_u64);
     while let Some((time, owner, payload)) = cursor.next()? {
         visit(time, owner, payload)?;
         done += 1;

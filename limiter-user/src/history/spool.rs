@@ -108,6 +108,9 @@ pub struct Spool {
     in_memory: usize,
     file: Option<File>,
     on_disk: u64,
+    /// Records before this time are passed over.
+    from: u64,
+    passed_over: u64,
 }
 
 impl Spool {
@@ -152,46 +155,65 @@ impl Spool {
     }
 
     pub fn len(&self) -> u64 {
+        self.added() - self.passed_over
+    }
+
+    fn added(&self) -> u64 {
         self.runs.iter().map(|run| run.records).sum()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.runs.is_empty()
+        self.len() == 0
     }
 
     /// The times of the first and the last record.
     pub fn span(&self) -> Option<(u64, u64)> {
         let first = self.runs.iter().map(|run| run.span.start).min()?;
-        Some((first, self.runs.iter().map(|run| run.span.end).max()?))
+        let last = self.runs.iter().map(|run| run.span.end).max()?;
+        (last >= self.from).then_some((first.max(self.from), last))
+    }
+
+    /// Passes over the records before `from` from now on.
+    pub fn start_at(&mut self, from: u64) -> Result<()> {
+        let (mut cursor, mut earlier) = (self.cursor()?, 0);
+        while cursor.next()?.is_some_and(|(time, ..)| time.utc < from) {
+            earlier += 1;
+        }
+        (self.from, self.passed_over) = (from, self.passed_over + earlier);
+        Ok(())
     }
 
     /// Whether most times stop at the second.
     pub fn has_whole_seconds(&self) -> bool {
-        2 * self.runs.iter().map(|run| run.fractions).sum::<u64>() < self.len()
+        2 * self.runs.iter().map(|run| run.fractions).sum::<u64>() < self.added()
     }
 
-    pub fn seconds(&self) -> Seconds<'_> {
-        Seconds {
-            cursor: self.cursor(),
+    pub fn seconds(&self) -> Result<Seconds<'_>> {
+        Ok(Seconds {
+            cursor: self.cursor()?,
             begun: None,
-        }
+        })
     }
 
-    pub fn cursor(&self) -> Cursor<'_> {
+    pub fn cursor(&self) -> Result<Cursor<'_>> {
         let mut runs: Vec<&Run> = self.runs.iter().collect();
         runs.sort_by_key(|run| run.order);
         let starts = runs
             .iter()
             .enumerate()
             .map(|(index, run)| Reverse((run.span.start, index)));
-        Cursor {
+        let mut cursor = Cursor {
             queue: starts.collect(),
             readers: runs
                 .into_iter()
                 .map(|run| RunReader::new(run, self.file.as_ref()))
                 .collect(),
             time: None,
+        };
+        for _ in 0..self.passed_over {
+            cursor.next()?;
         }
+        Ok(cursor)
     }
 }
 
@@ -348,7 +370,7 @@ mod tests {
         assert!(spool.in_memory > 0 && spool.on_disk > 0);
         let mut expected: Vec<_> = (0..2000).map(record).collect();
         expected.sort();
-        let (mut cursor, mut found) = (spool.cursor(), Vec::new());
+        let (mut cursor, mut found) = (spool.cursor().unwrap(), Vec::new());
         while let Some((time, _, payload)) = cursor.next().unwrap() {
             found.push((
                 time.utc,

@@ -4,6 +4,7 @@ use std::net::{IpAddr, TcpListener};
 use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use limiter_http::server::{Endpoints, Server};
@@ -15,6 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::channel::Channel;
 use super::confine::confine;
 use super::message::{Answer, Counters, Live, Order, Question, RuleCounters, RuleStanding};
+use crate::observations::arrivals::Arrivals;
 
 pub fn run() -> Result<()> {
     let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
@@ -26,7 +28,10 @@ pub fn run() -> Result<()> {
         let _hangup = signal(SignalKind::hangup())?;
         let stop = crate::daemon::stop_signal()?;
         let limiter = Limiter::new(&Policy::default(), &Lists::default(), Clock::system())?;
+        let arrivals = Arc::<Arrivals>::default();
+        limiter.observe(arrivals.clone());
         let mut tier = Tier {
+            arrivals,
             server: Server::start(limiter.clone(), threads)?,
             limiter,
         };
@@ -43,6 +48,7 @@ pub fn run() -> Result<()> {
 
 struct Tier {
     limiter: Limiter,
+    arrivals: Arc<Arrivals>,
     server: Server,
 }
 
@@ -75,6 +81,7 @@ impl Tier {
                 Answer::Done
             }
             Order::Ask(Question::Counters) => Answer::Counters(self.counters()),
+            Order::Ask(Question::Arrivals) => Answer::Arrivals(self.arrivals.take()),
             Order::Ask(Question::Samples) => Answer::Samples(self.limiter.take_samples()),
             Order::Ask(Question::Explain(address)) => Answer::Explanation(self.explain(address)),
         })

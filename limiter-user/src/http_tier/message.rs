@@ -8,6 +8,8 @@ use limiter_http::{Caller, Counts, Pressure, Sample};
 use limiter_policy::{AddressSet, Mode};
 use serde::{Deserialize, Serialize};
 
+use crate::observations::arrivals::Arrival;
+
 /// Each order gets one [`Answer`]. Closing the channel tells the process to drain and end.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
@@ -36,6 +38,8 @@ pub enum Question {
     Counters,
     /// The decisions sampled since this was last asked: at most about a thousand, with weights.
     Samples,
+    /// What advice needs of the requests since this was last asked.
+    Arrivals,
     Explain(IpAddr),
 }
 
@@ -46,6 +50,7 @@ pub enum Answer {
     Failed(String),
     Counters(Counters),
     Samples(Vec<Sample>),
+    Arrivals(Vec<Arrival>),
     /// The rules whose `from` and `except` leave the address to them.
     Explanation(Vec<RuleStanding>),
 }

@@ -206,7 +206,7 @@ pub fn replay(
 pub fn refused_if_spread(history: &History, policy: &Policy, lists: &Lists) -> Result<u64> {
     let engine = enforcing(policy, lists)?;
     let (mut decision, mut refused) = (Decision::default(), 0);
-    let mut seconds = history.requests.seconds();
+    let mut seconds = history.requests.seconds()?;
     let (mut place, mut crowd, mut outcome) = (0, 0, Ok(()));
     history.each_request(&ProgressBar::hidden(), |time, logged| {
         if place == crowd {

@@ -19,9 +19,11 @@ use limiter_policy::{Prefix, Tier};
 use serde::{Deserialize, Serialize};
 
 use crate::history::Time;
+use crate::replay::top;
 
 /// Anyone can invent a crawler's name.
 const MOST_CRAWLERS: usize = 256;
+const KEPT_CRAWLERS: usize = 16;
 
 /// Traffic that one rule could count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -101,6 +103,43 @@ impl Survey {
             .map_or(0, |crowd| crowd.events)
     }
 
+    /// Drops the callers at the addresses that `is_listed` picks.
+    pub fn forget(&mut self, is_listed: impl Fn(IpAddr) -> bool) {
+        self.streams.retain(|_, crowd| {
+            let listed = crowd.callers.extract_if(|caller, _| {
+                caller
+                    .network()
+                    .is_some_and(|network| is_listed(network.addr()))
+            });
+            crowd.events -= listed.map(|(_, demand)| demand.events).sum::<u64>();
+            !crowd.callers.is_empty()
+        });
+        self.span = self.span.filter(|_| !self.streams.is_empty());
+    }
+
+    /// Bounds its size. Advice rests on the heaviest callers, and needs only a count of the rest.
+    pub fn keep_heaviest(&mut self, callers: usize) {
+        for crowd in self
+            .streams
+            .values_mut()
+            .filter(|crowd| crowd.callers.len() > callers)
+        {
+            crowd.everyone();
+            let kept = top(&crowd.callers, callers, Demand::heaviness);
+            crowd.callers = kept
+                .into_iter()
+                .map(|(caller, demand)| (*caller, demand.clone()))
+                .collect();
+        }
+        let kept = top(&self.crawlers, KEPT_CRAWLERS, |crawler| {
+            crawler.demand.events
+        });
+        self.crawlers = kept
+            .into_iter()
+            .map(|(name, crawler)| (name.clone(), crawler.clone()))
+            .collect();
+    }
+
     pub fn merge(&mut self, other: Self) {
         let spans = self.span.into_iter().chain(other.span);
         self.span = spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
@@ -162,7 +201,8 @@ pub struct Surveyor {
 }
 
 impl Surveyor {
-    /// The number of the crawler that `agent` names, if it names one.
+    /// The number of the crawler that `agent` names, if it names one. It holds until the next
+    /// [`Surveyor::take`].
     pub fn crawler(&mut self, agent: &str) -> Option<u8> {
         let has_room = self.crawler_addresses.len() < MOST_CRAWLERS;
         let entry = self.crawler_addresses.entry(crawler_name(agent)?);
@@ -185,8 +225,8 @@ impl Surveyor {
     ) {
         let caller = Caller::of_address(client, Prefix::ADDRESS);
         self.add(Stream::Requests, time, caller, weight, crawler.is_some());
-        match static_kind {
-            Some(kind) => self.static_paths[usize::from(kind)] += u64::from(weight),
+        match static_kind.and_then(|kind| self.static_paths.get_mut(usize::from(kind))) {
+            Some(requests) => *requests += u64::from(weight),
             None => self.add(Stream::Pages, time, caller, weight, crawler.is_some()),
         }
         if let Some(number) = crawler {
@@ -259,6 +299,9 @@ impl Surveyor {
             .into_iter()
             .filter_map(crawler)
             .collect();
+        if self.crawler_addresses.len() == MOST_CRAWLERS {
+            (self.crawler_addresses, self.crawlers) = Default::default();
+        }
         let static_paths = STATIC_PATHS
             .into_iter()
             .zip(std::mem::take(&mut self.static_paths));

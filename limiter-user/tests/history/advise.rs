@@ -127,6 +127,29 @@ fn the_users_policy_is_kept_and_taking_advice_twice_changes_nothing() {
 }
 
 #[test]
+fn since_counts_back_from_the_end_of_the_files() {
+    let desk = Desk::new();
+    let hours: String = (0..48)
+        .map(|hour| line("192.0.2.1", hour * 3600, "/", BROWSER))
+        .collect();
+    desk.write("log", hours + &abuser());
+    let advice = desk.json(&["advise", "log", "--since", "1d"]);
+    assert_eq!(
+        [
+            &advice["read"],
+            &advice["streams"][0]["events"],
+            &advice["streams"][0]["callers"]
+        ],
+        [25, 25, 1]
+    );
+    assert!(
+        desk.limiter(&["advise"])
+            .fails_with(1)
+            .contains("has observed no traffic")
+    );
+}
+
+#[test]
 fn on_a_real_shop_the_ladder_and_the_prediction_hold() {
     let Some(shop) = corpus("logs/shop.log") else {
         return;

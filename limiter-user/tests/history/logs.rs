@@ -33,7 +33,7 @@ fn each_format_gives_the_address_time_method_path_and_agent() {
             "curl/8",
         ),
         (
-            r#"{"ts":1800000000.25,"duration":0.25,"status":200,"request":{"remote_ip":"2001:db8::7","method":"POST","uri":"/caf\u00e9","headers":{"User-Agent":["curl/8"]}}}"#,
+            r#"{"ts":1.80000000025e9,"duration":2.5e-1,"status":200,"request":{"remote_ip":"2001:db8::7","method":"POST","uri":"/caf\u00e9","headers":{"User-Agent":["curl/8"]}}}"#,
             "curl/8",
         ),
         (

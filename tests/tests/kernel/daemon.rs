@@ -15,7 +15,7 @@ fn start(lab: &Lab) -> Daemon {
     Daemon::start(&mut lab.command("run"))
 }
 
-fn signal(lab: &Lab, daemon: &Daemon, name: &str) {
+pub fn signal(lab: &Lab, daemon: &Daemon, name: &str) {
     lab.host
         .sh(&format!("kill -{name} {}", daemon.process.0.id()));
 }

@@ -16,6 +16,7 @@ mod devices;
 mod guards;
 mod housekeeping;
 mod lists;
+mod observations;
 mod parsing;
 mod rates;
 mod replay;

@@ -75,11 +75,16 @@ fn caddy_request(request: &str, wanted: &[String], entry: &mut Entry) {
 /// A value that does not fit its field is left out, and the line fails only if it was needed.
 fn set(entry: &mut Entry, field: &Field, json: &str) {
     if *field != Field::Ignored && json != "null" {
-        let text = json
-            .starts_with('"')
-            .then(|| serde_json::from_str::<Str>(json).ok())
-            .flatten();
-        entry.set(field, text.as_ref().map_or(json, |text| &text.0));
+        let text = if json.starts_with('"') {
+            serde_json::from_str(json).ok().map(|Str(text)| text)
+        } else if json.contains(['e', 'E']) {
+            json.parse()
+                .ok()
+                .map(|number: f64| number.to_string().into())
+        } else {
+            Some(json.into())
+        };
+        text.and_then(|text| entry.set(field, &text));
     }
 }
 
