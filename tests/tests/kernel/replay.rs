@@ -10,9 +10,9 @@ const POLICY: &str = r#"
 allow = ["198.51.100.3"]
 deny = ["198.51.100.0/30"]
 packet = [
-    { name = "syn", traffic = "tcp-syn", ports = 443, rate = "1/day", burst = 4 },
-    { name = "subnet", traffic = ["udp", "icmp"], per = "subnet", rate = "1/day", burst = 90 },
-    { name = "bytes", traffic = "udp", except = "198.51.100.9", rate = "100B/day", burst = "3kB" },
+    { name = "syn", traffic = "tcp-syn", ports = 443, rate = "1/day", burst = 2 },
+    { name = "subnet", traffic = ["udp", "icmp"], per = "subnet", rate = "1/day", burst = 100 },
+    { name = "bytes", traffic = "udp", except = "198.51.100.9", rate = "100B/day", burst = "2kB" },
     { name = "rest", traffic = ["tcp-stray", "other"], per = "total", rate = "1/day", burst = 50 },
 ]"#;
 
@@ -56,7 +56,10 @@ fn a_replayed_capture_gets_the_kernels_verdicts() {
                 ["name", "admitted", "refused"].map(|key| report["rules"][rule][key].clone())
             };
             assert_eq!(counts(&replay), counts(&status));
-            assert!(round < 5 || replay["rules"][rule]["refused"].as_u64() > Some(0));
+            assert!(
+                round < 5 || replay["rules"][rule]["refused"].as_u64() > Some(0),
+                "{status}"
+            );
         }
     }
 }
