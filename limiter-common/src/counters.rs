@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::decision::Reason;
 use crate::flood_clock::{FloodClock, LastRefusal};
 use crate::memory::BusiestPort;
+use crate::reply::Reply;
 use crate::rules::{Rule, TABLE_SLOTS};
 use crate::samples::Sampler;
 
@@ -32,6 +33,7 @@ pub struct PacketCounts {
     pub refused: u64,
     pub denied: u64,
     pub fragments_refused: u64,
+    pub turned_away: u64,
     /// Those of the refused and denied that were housekeeping past its own budget.
     pub housekeeping_refused: u64,
 }
@@ -54,6 +56,8 @@ pub struct Counters {
     pub packets: PacketCounts,
     /// By table slot.
     pub rules: [RuleCounts; TABLE_SLOTS],
+    /// The answer to the latest packet, if its verdict says that it has one.
+    pub reply: Reply,
 }
 
 impl Counters {

@@ -17,6 +17,7 @@ pub mod machine;
 pub mod memory;
 pub mod packet;
 pub mod rate;
+pub mod reply;
 pub mod rules;
 pub mod samples;
 pub mod standing;

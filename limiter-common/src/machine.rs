@@ -9,6 +9,7 @@ use crate::generation::Generation;
 use crate::hash::Secret;
 use crate::memory::Memory;
 use crate::packet::{Frame, Packet};
+use crate::reply::cookie::Cookies;
 use crate::rules::RuleSet;
 use crate::samples::SampleRing;
 use crate::table::Set;
@@ -32,9 +33,30 @@ pub struct Shared {
     pub log_until: Word,
     /// Names the saved state that `generation` carries out. Only userspace reads it.
     pub published: Word,
-    pub unused: [Word; 5],
+    pub cookies: Cookies,
+    pub unused: [Word; 2],
     pub memory: Memory,
     pub samples: SampleRing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Socket {
+    None,
+    Connected,
+    /// The segment returns a listener's SYN cookie.
+    OwedByCookie,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SynCookie {
+    Made {
+        cookie: u32,
+        mss: u16,
+    },
+    /// The listener's queue has room, and it accepts no cookies until it has none.
+    NotNeeded,
+    /// There is no listener in this namespace, or `tcp_syncookies` is off.
+    Impossible,
 }
 
 pub trait Machine: Atomics + Sized {
@@ -49,10 +71,18 @@ pub trait Machine: Atomics + Sized {
         self.monotonic_nanos()
     }
 
-    /// Whether this host has a connected TCP socket that `packet` would be delivered to.
-    fn has_socket_for(&self, _packet: &Packet) -> bool {
-        false
+    /// What this host has for a TCP segment that is no SYN.
+    fn socket_for(&self, _packet: &Packet) -> Socket {
+        Socket::None
     }
+
+    /// A cookie that the listener for `syn` will accept. `mss` is the sender's, or zero.
+    fn syn_cookie(&self, _syn: &Packet, _mss: u16) -> SynCookie {
+        SynCookie::Impossible
+    }
+
+    /// Hears of each sampled packet that could not be read.
+    fn note_unreadable(&self, _packet: &Packet, _bytes: u32) {}
 
     #[inline(always)]
     fn now(&self) -> Ticks {

@@ -88,8 +88,11 @@ pub struct Rule {
     /// The slot of its buckets and counters.
     pub table_slot: u32,
     pub sets: u32,
-    pub flags: u64,
-    /// Only userspace reads this.
+    pub flags: u16,
+    /// An [`Action`](crate::reply::Action).
+    pub action: u8,
+    pub name_bytes: u8,
+    pub unused: u32,
     pub label: Label,
 }
 
@@ -106,13 +109,13 @@ pub struct Label {
 }
 
 impl Rule {
-    pub const OBSERVES: u64 = 1;
-    pub const COUNTS_BYTES: u64 = 2;
+    pub const OBSERVES: u16 = 1;
+    pub const COUNTS_BYTES: u16 = 2;
     /// Many callers share a bucket, so known ones may overdraw it.
-    pub const SHARED: u64 = 4;
+    pub const SHARED: u16 = 4;
 
     #[inline(always)]
-    pub const fn has(&self, flag: u64) -> bool {
+    pub const fn has(&self, flag: u16) -> bool {
         self.flags & flag != 0
     }
 

@@ -12,6 +12,8 @@ use crate::tree::{self, Root};
 /// Values in the lists' tree. A smaller one indexes [`RuleSet::by_class`].
 pub const ALLOWED: u32 = MAX_CLASSES as u32;
 pub const DENIED: u32 = ALLOWED + 1;
+/// A proxy carries many callers, whom only the HTTP tier can tell apart. No rule or ban holds it.
+pub const TRUSTED_PROXY: u32 = ALLOWED + 2;
 
 /// The live entries' tree, by [`Family`]. Its values are zero, or the index of a [`Live`].
 pub const LIVE_ROOTS: [Root; 2] = [
@@ -22,23 +24,44 @@ pub const LIVE_ROOTS: [Root; 2] = [
     },
 ];
 
+pub const MAX_BAN_PORTS: usize = 8;
+
 /// What all the live entries that cover a range come to. It takes the place of one node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub struct Live {
     pub allowed_until: Ticks,
     pub denied_until: Ticks,
-    pub unused: [u64; 6],
+    pub banned_until: Ticks,
+    /// The node that holds the name of the rule that gave the ban.
+    pub ban_name: u32,
+    pub ban_name_bytes: u8,
+    /// An [`Action`](crate::reply::Action).
+    pub ban_action: u8,
+    pub unused: u16,
+    /// The first and last of each range. Spare places repeat one.
+    pub ban_ports: [[u16; 2]; MAX_BAN_PORTS],
 }
 
 impl Live {
-    /// What holds where both do.
+    /// What holds where both do. Of two bans, that is the one that ends later.
     pub fn joined(self, other: Self) -> Self {
         Self {
             allowed_until: self.allowed_until.max(other.allowed_until),
             denied_until: self.denied_until.max(other.denied_until),
-            ..self
+            ..if other.banned_until > self.banned_until {
+                other
+            } else {
+                self
+            }
         }
+    }
+
+    #[inline(always)]
+    pub fn bans(&self, port: u16) -> bool {
+        self.ban_ports
+            .iter()
+            .any(|&[first, last]| (first..=last).contains(&port))
     }
 }
 
@@ -48,6 +71,8 @@ pub enum Standing {
     Denied,
     /// Subject to these rules, where they match the packet.
     Ruled(RuleMask),
+    /// Likewise, but on some ports it is under the ban in its [`live`] entry.
+    Banned(RuleMask),
 }
 
 /// Allow wins over deny, wherever each comes from.
@@ -67,6 +92,7 @@ pub fn standing(
     if class == ALLOWED {
         return Standing::Allowed;
     }
+    let mut is_banned = false;
     if let Some(live) = live(machine, selection, family, source) {
         let now = machine.now();
         if live.allowed_until > now {
@@ -75,15 +101,22 @@ pub fn standing(
         if live.denied_until > now {
             return Standing::Denied;
         }
+        is_banned = live.banned_until > now;
     }
     if class == DENIED {
         return Standing::Denied;
     }
-    Standing::Ruled(rules.by_class[class as usize % MAX_CLASSES])
+    if class == TRUSTED_PROXY { return Standing::Ruled(RuleMask::NONE); }
+    let rules = rules.by_class[class as usize % MAX_CLASSES];
+    if is_banned {
+        Standing::Banned(rules)
+    } else {
+        Standing::Ruled(rules)
+    }
 }
 
 #[inline(always)]
-fn live(
+pub fn live(
     machine: &impl Machine,
     selection: Selection,
     family: Family,

@@ -26,6 +26,9 @@ macro_rules! errands {
             #[unsafe(no_mangle)]
             #[inline(never)]
             extern "C" fn $function(context: *mut xdp_md, counters: *mut Counters, notes: *mut Notes) -> u32 {
+                // The verifier wants a context here even if the errand has no use for one.
+                // SAFETY: the assembly moves a register to itself.
+                unsafe { core::arch::asm!("{0} = {0}", in(reg) context, options(nomem, nostack)) };
                 let context = XdpContext::new(context);
                 // SAFETY: `run` made both pointers from exclusive references.
                 let (counters, notes) = unsafe { (counters.as_mut(), notes.as_mut()) };
@@ -44,6 +47,10 @@ errands! {
     CheckOtherRules => limiter_check,
     ChargeOtherRules => limiter_charge,
     Sample => limiter_sample,
+    ApplyBan => limiter_ban,
+    Answer => limiter_answer,
+    TurnAway => limiter_turn_away,
+    BuildReply => limiter_build_reply,
 }
 
 #[unsafe(no_mangle)]

@@ -54,11 +54,8 @@ impl Frame for Leaving<'_> {
 ///
 /// `at` is not before the start of a packet buffer that ends at `end` and lives for `'a`.
 #[inline(always)]
-unsafe fn within<'a, const N: usize>(mut at: usize, end: usize) -> Option<&'a [u8; N]> {
-    // The verifier ties a bounds check to one register. Hiding where `at` came from keeps the
-    // compiler from checking one sum and then loading through another.
-    // SAFETY: the assembly moves a register to itself. (An empty one repeats a BTF line record.)
-    unsafe { core::arch::asm!("{0} = {0}", inout(reg) at, options(pure, nomem, nostack)) };
+unsafe fn within<'a, const N: usize>(at: usize, end: usize) -> Option<&'a [u8; N]> {
+    let at = opaque(at);
     if at + N > end {
         core::hint::cold_path();
         return None;
@@ -68,4 +65,13 @@ unsafe fn within<'a, const N: usize>(mut at: usize, end: usize) -> Option<&'a [u
         core::hint::assert_unchecked(at != 0);
         Some(&*(at as *const [u8; N]))
     }
+}
+
+/// The verifier ties a bounds check to one register. Hiding where a value came from keeps the
+/// compiler from checking one sum and then using another.
+#[inline(always)]
+pub fn opaque(mut value: usize) -> usize {
+    // SAFETY: the assembly moves a register to itself. (An empty one repeats a BTF line record.)
+    unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack)) };
+    value
 }

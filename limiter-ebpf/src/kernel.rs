@@ -2,25 +2,22 @@
 
 use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd};
 
-use aya_ebpf::bindings::xdp_md;
-use aya_ebpf::bindings::{
-    BPF_F_CURRENT_NETNS, BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_TCP_LISTEN, BPF_TCP_NEW_SYN_RECV,
-    BPF_TCP_TIME_WAIT,
-};
+use aya_ebpf::bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, xdp_md};
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, PerCpuArray};
-use aya_ebpf::helpers::{bpf_jiffies64, bpf_ktime_get_ns, bpf_sk_release, bpf_skc_lookup_tcp};
+use aya_ebpf::helpers::{bpf_jiffies64, bpf_ktime_get_ns};
 use aya_ebpf::macros::btf_map;
-use limiter_common::address::{Address, Family};
+use aya_ebpf::programs::XdpContext;
+use limiter_common::address::Address;
 use limiter_common::counters::Counters;
 use limiter_common::decision::{Case, Errand, Notes, Step};
 use limiter_common::generation::{SLOTS, TREE_SLOTS};
-use limiter_common::machine::{Machine, Shared};
+use limiter_common::machine::{Machine, Shared, Socket, SynCookie};
 use limiter_common::packet::{Frame, Packet};
 use limiter_common::rules::{RuleSet, TABLE_SLOTS};
 use limiter_common::table::Set;
 use limiter_common::tree::{Link, Node};
 
-use crate::apart;
+use crate::{apart, sockets};
 use limiter_common::word::{Atomics, Word};
 
 /// A mappable array starts on a page, so its 64-byte values each take one cache line.
@@ -54,6 +51,12 @@ impl Kernel {
     pub fn new(context: *mut xdp_md) -> Option<Self> {
         let shared = SHARED.get(0)?;
         Some(Self { context, shared })
+    }
+
+    /// Diagnostics are off unless `limiter kernel-log` is listening.
+    #[inline(always)]
+    pub fn is_logging(&self) -> bool {
+        self.shared.log_until.get() > self.now().0
     }
 }
 
@@ -128,43 +131,25 @@ impl Machine for Kernel {
     }
 
     #[inline(always)]
-    fn has_socket_for(&self, packet: &Packet) -> bool {
-        // A `bpf_sock_tuple`: source, destination, then their ports, all in network order.
-        let ports =
-            (u32::from(packet.source_port) << 16 | u32::from(packet.destination_port)).to_be();
-        let (source, destination) = (packet.source, packet.destination);
-        let lookup = |tuple: *mut u64, length| {
-            let here = BPF_F_CURRENT_NETNS as u64;
-            // SAFETY: the tuple is `length` bytes long, and a socket is released before returning.
-            unsafe {
-                let socket = bpf_skc_lookup_tcp(self.context.cast(), tuple.cast(), length, here, 0);
-                if socket.is_null() {
-                    return false;
-                }
-                let state = (*socket).state;
-                bpf_sk_release(socket.cast());
-                // A forged SYN is enough to make a half-open socket.
-                !matches!(
-                    state,
-                    BPF_TCP_LISTEN | BPF_TCP_NEW_SYN_RECV | BPF_TCP_TIME_WAIT
-                )
-            }
-        };
-        match packet.family {
-            Family::V4 => {
-                let addresses = (source.low << 32 | destination.low & 0xffff_ffff).to_be();
-                lookup([addresses, ports.into()].as_mut_ptr(), 12)
-            }
-            Family::V6 => {
-                let mut tuple = [
-                    source.high.to_be(),
-                    source.low.to_be(),
-                    destination.high.to_be(),
-                    destination.low.to_be(),
-                    ports.into(),
-                ];
-                lookup(tuple.as_mut_ptr(), 36)
-            }
+    fn note_unreadable(&self, packet: &Packet, bytes: u32) {
+        if self.is_logging() {
+            let (context, protocol) = (XdpContext::new(self.context), packet.protocol);
+            aya_log_ebpf::info!(
+                &context,
+                "counted as `other`: {} bytes, unreadable at protocol {}",
+                bytes,
+                protocol
+            );
         }
+    }
+
+    #[inline(always)]
+    fn socket_for(&self, packet: &Packet) -> Socket {
+        sockets::socket_for(self.context, packet)
+    }
+
+    #[inline(always)]
+    fn syn_cookie(&self, syn: &Packet, mss: u16) -> SynCookie {
+        sockets::syn_cookie(self.context, syn, mss)
     }
 }

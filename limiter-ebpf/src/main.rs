@@ -8,6 +8,8 @@
 mod apart;
 mod frame;
 mod kernel;
+mod sockets;
+mod transmit;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::bindings::{BPF_TCP_ESTABLISHED, TC_ACT_UNSPEC};
@@ -27,6 +29,9 @@ fn limiter_ingress(context: XdpContext) -> u32 {
     let counters = unsafe { &mut *counters };
     let interface = || context.ingress_ifindex() as u32;
     match decision::ingress(&kernel, counters, &Arriving::new(&context), interface) {
+        Some(verdict) if verdict.is_answered => {
+            transmit::limiter_transmit(context.ctx, &counters.reply)
+        }
         Some(verdict) if !verdict.reason.passes() => XDP_DROP,
         _ => XDP_PASS,
     }

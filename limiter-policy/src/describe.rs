@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use limiter_common::rate::{Rate, Unit};
+use limiter_common::reply::Action;
 use limiter_common::traffic::Traffic;
 use serde::Serialize;
 
@@ -55,9 +56,16 @@ impl PacketRule {
                 series(ports.iter().map(text::format_ports), "or")
             ),
         };
-        let excess = match self.mode {
-            Mode::Enforce => "the excess is dropped",
-            Mode::Observe => "the excess is only counted",
+        let excess = match (self.mode, self.action) {
+            (Mode::Observe, _) => "the excess is only counted",
+            (_, Action::Drop) => "the excess is dropped",
+            (_, Action::Reject) => "the excess gets a reset if it is TCP, or is dropped",
+            (_, Action::Challenge) => {
+                "excess connection attempts get a SYN cookie, and the rest is dropped"
+            }
+            (_, Action::Http429) => {
+                "excess connections get a 429 from XDP, and the rest is dropped"
+            }
         };
         format!(
             "{} may send {} at once, then {}, counting {kinds}{}{}{}{}; {excess}.",

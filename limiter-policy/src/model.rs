@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use limiter_common::bucket::Pace;
 use limiter_common::rate::{Burst, Rate};
+use limiter_common::reply::Action;
 use limiter_common::traffic::Traffic;
 use serde::{Deserialize, Serialize};
 
@@ -170,4 +171,5 @@ pub struct PacketRule {
     /// How many callers the rule's table has room for; `None` takes the default.
     pub callers: Option<u32>,
     pub limit: Limit,
+    pub action: Action,
 }

@@ -80,6 +80,7 @@ struct PacketCountsJson {
     housekeeping: u64,
     housekeeping_refused: u64,
     fragments_refused: u64,
+    turned_away: u64,
     unmatched: u64,
 }
 

@@ -56,6 +56,15 @@ impl Lab {
         Self::build(|_| None)
     }
 
+    /// For tests in which XDP sends replies. A veth takes those only while it has GRO on.
+    pub fn for_replies() -> Option<Self> {
+        let lab = Self::new()?;
+        if lab._cable.is_none() {
+            lab.client.sh("ethtool -K eth0 gro on");
+        }
+        Some(lab)
+    }
+
     fn build(plug: impl FnOnce([&Namespace; 2]) -> Option<Cable>) -> Option<Self> {
         if !is_root() {
             return None;

@@ -32,6 +32,8 @@ pub const TESTS: &[Tool] = &[
     Tool("caddy", "caddy"),
     Tool("faketime", "faketime"),
     Tool("nginx", "nginx-light"),
+    Tool("python3", "python3"),
+    Tool("wrk", "wrk"),
 ];
 
 /// The peers that benchmarks measure, and their load generators.

@@ -1,4 +1,4 @@
-//! The budgets of neighbour discovery, DHCP and path-MTU errors, which no policy touches.
+//! The budgets that no policy touches.
 
 use bytemuck::Zeroable;
 
@@ -11,32 +11,37 @@ use crate::word::Word;
 
 /// Sources are spread over lanes, so that one flooder spends only its own lane's budget.
 const LANES: usize = 32;
-/// Each lane admits 200 a second, and 200 at once.
-const PRICE: Ticks = Ticks::from_nanos(5_000_000);
-const CAPACITY: Ticks = Ticks(200 * PRICE.0);
+/// A lane holds a second's worth.
+const CAPACITY: Ticks = Ticks::from_nanos(1_000_000_000);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Budget {
+    Housekeeping(Housekeeping),
+    /// Resets that XDP sends.
+    Resets,
+    /// SYNs over a challenging rule's limit, which pass while their listener has room.
+    Syns,
+}
 
 #[derive(Zeroable)]
 #[repr(C)]
-pub struct Budgets([[Word; LANES]; 3]);
+pub struct Budgets([[Word; LANES]; 6]);
 
-impl Budgets {
-    #[inline(always)]
-    pub fn admit<M: Machine>(&self, machine: &M, kind: Housekeeping, source: Address) -> bool {
-        if kind == Housekeeping::None {
-            return false;
-        }
-        core::hint::cold_path();
-        let lanes = match kind {
-            Housekeeping::Neighbours => &self.0[0],
-            Housekeeping::Dhcp => &self.0[1],
-            _ => &self.0[2],
-        };
-        let now = machine.now();
-        let full_at = machine.shared().secret.address(source).pick(lanes);
-        let has_room = Ticks(full_at.get()).after(now).0 + PRICE.0 <= CAPACITY.0;
-        if has_room {
-            add_debt::<M>(full_at, now, PRICE);
-        }
-        has_room
+#[inline(always)]
+pub fn spend<M: Machine>(machine: &M, budget: Budget, source: Address, now: Ticks) -> bool {
+    let (index, a_second) = match budget {
+        Budget::Housekeeping(kind) => (kind as usize & 3, 200),
+        Budget::Resets => (4, 1000),
+        Budget::Syns => (5, 1000),
+    };
+    let (shared, price) = (machine.shared(), Ticks(CAPACITY.0 / a_second));
+    let full_at = shared
+        .secret
+        .address(source)
+        .pick(&shared.memory.budgets.0[index]);
+    let has_room = full_at.get() + price.0 <= now.0 + CAPACITY.0;
+    if has_room {
+        add_debt::<M>(full_at, now, price);
     }
+    has_room
 }

@@ -9,12 +9,13 @@ mod fragments;
 mod records;
 mod tcp;
 
+pub use budgets::{Budget, spend};
 use bytemuck::Zeroable;
 pub use datagrams::BusiestPort;
 pub use fragments::FirstFragment;
 use network_types::ip::IpProto;
 pub use records::Seconds;
-pub use tcp::Opener;
+pub use tcp::{Opener, TurnedAway};
 
 use crate::address::{Address, Family};
 use crate::hash::Hash;
@@ -34,7 +35,7 @@ const UDP: u8 = IpProto::Udp as u8;
 pub struct Memory {
     /// The ports that this host gives to its own connections: the first, and the last << 16.
     ephemeral_ports: Word,
-    pub budgets: budgets::Budgets,
+    budgets: budgets::Budgets,
     pub fragments: fragments::Fragments,
     pub datagrams: datagrams::Datagrams,
     pub tcp: tcp::Connections,

@@ -3,7 +3,7 @@
 use super::records::{Record, Records, Seconds};
 use super::{Flow, make_known};
 use crate::hash::Hash;
-use crate::machine::{Machine, Shared};
+use crate::machine::{Machine, Shared, Socket};
 use crate::packet::{Packet, TcpFlags};
 use bytemuck::Zeroable;
 
@@ -49,6 +49,41 @@ pub struct Connections {
     /// never saw the segment gains nothing from its record.
     handshakes: Records<{ 1 << 16 }>,
     established: Records<{ 1 << 18 }>,
+    /// Connections that XDP itself answers, by flow and by the number that they acknowledge.
+    turned_away: Records<{ 1 << 15 }>,
+}
+
+/// How much of XDP's own side of a connection the caller has acknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TurnedAway {
+    Greeted,
+    Told,
+}
+
+impl Connections {
+    #[inline(always)]
+    pub fn is_open(&self, flow: Hash, now: Seconds) -> bool {
+        self.established
+            .get(flow, now)
+            .is_some_and(|record| record.state() & CLOSING == 0)
+    }
+
+    #[inline(always)]
+    pub fn turn_away(&self, flow: Hash, acknowledged: u32, stage: TurnedAway, now: Seconds) {
+        self.turned_away.put(
+            flow.with(acknowledged),
+            stage as u32,
+            now.plus(HANDSHAKE_FOR),
+        );
+    }
+
+    #[inline(always)]
+    pub fn turned_away(&self, flow: Hash, acknowledged: u32, now: Seconds) -> Option<TurnedAway> {
+        match self.turned_away.get(flow.with(acknowledged), now)?.state() {
+            0 => Some(TurnedAway::Greeted),
+            _ => Some(TurnedAway::Told),
+        }
+    }
 }
 
 /// Who opened the connection that this segment, which is no SYN, belongs to.
@@ -76,9 +111,12 @@ pub fn arriving(
     let (opener, is_closing) = match (handshake, record) {
         (Some(handshake), _) => (Opener::of(handshake), is_reset),
         (None, Some(record)) => (Opener::of(record), true),
-        // The connection is older than the attachment, or its record was evicted.
-        (None, None) if machine.has_socket_for(packet) => (Opener::guess(shared, flow), is_reset),
-        (None, None) => return None,
+        (None, None) => match machine.socket_for(packet) {
+            // The connection is older than the attachment, or its record was evicted.
+            Socket::Connected => (Opener::guess(shared, flow), is_reset),
+            Socket::OwedByCookie => (Opener::Remote, false),
+            Socket::None => return None,
+        },
     };
     // Only the host's own segments prolong a closing connection.
     if !is_closing || record.is_none_or(|record| record.state() & CLOSING == 0) {

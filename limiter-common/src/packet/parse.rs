@@ -12,7 +12,7 @@ use network_types::vlan::VlanHdr;
 use super::{Frame, Housekeeping, Kind, Packet, TcpFlags};
 use crate::address::{Address, Family};
 
-const MAX_VLAN_TAGS: usize = 4;
+pub const MAX_VLAN_TAGS: usize = 4;
 const MAX_EXTENSION_HEADERS: usize = 8;
 
 // In network byte order, as `EtherType` has them.
@@ -46,6 +46,7 @@ pub fn parse<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> bool {
         for _ in 0..MAX_VLAN_TAGS {
             if matches!(next, VLAN | QINQ | OLD_QINQ) {
                 offset += VlanHdr::LEN;
+                packet.vlan_tags += 1;
                 next = ether_type(frame, offset);
             }
         }
@@ -204,8 +205,8 @@ fn transport<F: Frame + ?Sized>(
             packet.sequence = u32::from_be_bytes(field(header, offset_of!(TcpHdr, seq)));
             packet.acknowledged = u32::from_be_bytes(field(header, offset_of!(TcpHdr, ack_seq)));
             packet.tcp_flags = TcpFlags(header[TCP_LENGTH_AND_FLAGS + 1]);
-            packet.payload_offset =
-                offset as u16 + u16::from(header[TCP_LENGTH_AND_FLAGS] >> 4) * 4;
+            packet.tcp_header_bytes = (header[TCP_LENGTH_AND_FLAGS] >> 4) * 4;
+            packet.payload_offset = offset as u16 + u16::from(packet.tcp_header_bytes);
         }
         _ => packet.kind = Kind::Other,
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use limiter_common::address::Family;
 use limiter_common::rules::{MAX_CLASSES, RuleMask, RuleSet};
-use limiter_common::standing::{ALLOWED, DENIED};
+use limiter_common::standing::{ALLOWED, DENIED, TRUSTED_PROXY};
 use limiter_common::tree::Node;
 
 use super::TooManyOverlaps;
@@ -16,6 +16,7 @@ use crate::{AddressSet, Addresses, Lists, PacketRule, Policy};
 struct Layer {
     allowed: bool,
     denied: bool,
+    trusted: bool,
     from: RuleMask,
     except: RuleMask,
 }
@@ -42,8 +43,7 @@ pub fn compile(
     let mut named: HashMap<&Addresses, Layer> = HashMap::new();
     named.entry(&policy.allow).or_default().allowed = true;
     named.entry(&policy.deny).or_default().denied = true;
-    // A proxy carries many callers, whom only the HTTP tier can tell apart.
-    named.entry(&policy.trusted_proxies).or_default().except = rules.all;
+    named.entry(&policy.trusted_proxies).or_default().trusted = true;
     let mut unnarrowed = RuleMask::NONE;
     for &(only, rule) in masked {
         named.entry(&rule.except).or_default().except |= only;
@@ -124,6 +124,7 @@ impl Classes {
             if membership >> index & 1 == 1 {
                 all.allowed |= layer.allowed;
                 all.denied |= layer.denied;
+                all.trusted |= layer.trusted;
                 all.from |= layer.from;
                 all.except |= layer.except;
             }
@@ -132,7 +133,8 @@ impl Classes {
             match all {
                 Layer { allowed: true, .. } => ALLOWED,
                 Layer { denied: true, .. } => DENIED,
-                Layer { from, except, .. } => *self
+                Layer { trusted: true, .. } => TRUSTED_PROXY,
+            Layer { from, except, .. } => *self
                     .by_mask
                     .entry(from & !except)
                     .or_insert_with_key(|&mask| {

@@ -1,21 +1,61 @@
 //! Builds the tree of the live entries.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
 use bytemuck::Zeroable;
 use ipnet::IpNet;
 use limiter_common::address::Family;
-use limiter_common::standing::{LIVE_ROOTS, Live};
+use limiter_common::bucket::Ticks;
+use limiter_common::reply::Action;
+use limiter_common::rules::MAX_NAME_BYTES;
+use limiter_common::standing::{LIVE_ROOTS, Live, MAX_BAN_PORTS};
 use limiter_common::tree::Node;
 
 use super::tree;
 
+/// Hands TCP from `prefix` to `ports` down to XDP for a while.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ban {
+    pub prefix: IpNet,
+    pub until: Ticks,
+    /// The name that a 429 gives.
+    pub rule: String,
+    /// Any but [`Action::Challenge`].
+    pub action: Action,
+    /// From one to [`MAX_BAN_PORTS`] ranges.
+    pub ports: Vec<RangeInclusive<u16>>,
+}
+
+impl Ban {
+    fn live(&self, ban_name: u32) -> Option<Live> {
+        let mut ban_ports = [[0; 2]; MAX_BAN_PORTS];
+        for (place, range) in ban_ports.iter_mut().zip(self.ports.iter().cycle()) {
+            *place = [*range.start(), *range.end()];
+        }
+        (self.action != Action::Challenge).then(|| Live {
+            banned_until: self.until,
+            ban_name,
+            ban_name_bytes: self.rule.len().min(MAX_NAME_BYTES) as u8,
+            ban_action: self.action as u8,
+            ban_ports,
+            ..Live::default()
+        })
+    }
+}
+
 /// Entries may overlap and repeat. An address gets the latest time that any of them gives it.
-pub fn live_tree(mut entries: Vec<(IpNet, Live)>) -> Vec<Node> {
-    // A prefix sorts before those inside it.
-    entries.sort_unstable_by_key(|(prefix, _)| (prefix.network(), prefix.prefix_len()));
+pub fn live_tree(mut entries: Vec<(IpNet, Live)>, bans: &[Ban]) -> Vec<Node> {
     let roots = LIVE_ROOTS.iter().map(|root| 1 << root.bits).sum();
     let mut nodes = vec![Node::zeroed(); roots];
+    let mut names = HashMap::new();
+    for ban in bans {
+        let store = || tree::store(&mut nodes, bytemuck::must_cast(super::padded(&ban.rule)));
+        let name = *names.entry(&ban.rule).or_insert_with(store);
+        entries.extend(ban.live(name).map(|live| (ban.prefix, live)));
+    }
+    // A prefix sorts before those inside it.
+    entries.sort_unstable_by_key(|(prefix, _)| (prefix.network(), prefix.prefix_len()));
     let mut stored = HashMap::from([(Live::default(), 0)]);
 
     for family in [Family::V4, Family::V6] {

@@ -11,10 +11,10 @@ use bytemuck::Zeroable;
 use limiter_common::address::{Address, Family};
 use limiter_common::flood_clock::FloodClock;
 use limiter_common::rate::{Cost, Unit};
-use limiter_common::rules::{Label, MAX_CLASSES, Rule, RuleMask, RuleSet};
+use limiter_common::rules::{Label, MAX_CLASSES, MAX_NAME_BYTES, Rule, RuleMask, RuleSet};
 use limiter_common::table::WAYS;
 use limiter_common::tree::Node;
-pub use live::live_tree;
+pub use live::{Ban, live_tree};
 use sha2::{Digest, Sha256};
 pub use simulator::Simulator;
 
@@ -89,11 +89,11 @@ fn compile_rule(rule: &PacketRule, table_slot: u32) -> Rule {
         ],
         Per::Total => [Address::default(); 2],
     };
-    let flag = |is_set: bool, flag: u64| if is_set { flag } else { 0 };
-    let mut label = Label::zeroed();
-    for (byte, name) in label.name.iter_mut().zip(rule.name.bytes()) {
-        *byte = name;
-    }
+    let flag = |is_set: bool, flag: u16| if is_set { flag } else { 0 };
+    let label = Label {
+        name: padded(&rule.name),
+        ..Label::zeroed()
+    };
     let mut compiled = Rule {
         pace: rule.limit.pace,
         key_masks,
@@ -102,10 +102,17 @@ fn compile_rule(rule: &PacketRule, table_slot: u32) -> Rule {
         flags: flag(rule.mode == Mode::Observe, Rule::OBSERVES)
             | flag(rule.counts_bytes(), Rule::COUNTS_BYTES)
             | flag(!matches!(rule.per, Per::Address(_)), Rule::SHARED),
+        action: rule.action as u8,
+        name_bytes: rule.name.len() as u8,
+        unused: 0,
         label,
     };
     compiled.label.digest = digest(rule, compiled);
     compiled
+}
+
+fn padded(name: &str) -> [u8; MAX_NAME_BYTES] {
+    std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0))
 }
 
 /// Covers all that defines a rule but the contents of its lists, which change under it.

@@ -12,7 +12,7 @@ use limiter_common::standing::Live;
 use limiter_common::table::Set;
 use limiter_common::tree::Node;
 
-use super::{Compiled, TooManyOverlaps, compile, live_tree};
+use super::{Ban, Compiled, TooManyOverlaps, compile, live_tree};
 use crate::{Lists, Policy};
 
 /// Fixed, so that a run can be repeated. These are digits of pi.
@@ -64,8 +64,8 @@ impl Simulator {
         })
     }
 
-    pub fn set_live(&mut self, entries: Vec<(IpNet, Live)>) {
-        self.tables.live = live_tree(entries);
+    pub fn set_live(&mut self, entries: Vec<(IpNet, Live)>, bans: &[Ban]) {
+        self.tables.live = live_tree(entries, bans);
         self.tables.select(Some(0));
     }
 

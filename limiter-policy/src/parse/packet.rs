@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use limiter_common::reply::Action;
 use limiter_common::traffic::Traffic;
 
 use super::rule::{self, RULE_KEYS, Scope};
 use super::{Field, Parsed, Section};
-use crate::{MAX_PACKET_RULES, PacketRule, text};
+use crate::{MAX_PACKET_RULES, PacketRule, Per, text};
 
 const PACKET_KEYS: [&str; 5] = ["traffic", "ports", "except_ports", "source_ports", "action"];
 
@@ -29,12 +30,11 @@ pub(super) fn rules(root: &Section, scope: &mut Scope) -> Parsed<Vec<PacketRule>
 
 fn packet_rule(table: &Field, scope: &mut Scope) -> Parsed<PacketRule> {
     let rule = table.section(&[&RULE_KEYS[..], &PACKET_KEYS].concat())?;
-    rule.optional("action", |field| field.choice(&[("drop", ())]))?;
     for key in ["traffic", "ports", "source_ports"] {
         rule.get(key).map(Field::not_empty).transpose()?;
     }
     let ports = |key| rule.each(key, |field| field.parse(text::parse_ports));
-    Ok(PacketRule {
+    let mut parsed = PacketRule {
         name: scope.name(&rule)?,
         mode: scope.mode(&rule)?,
         traffic: traffic(&rule)?,
@@ -46,7 +46,43 @@ fn packet_rule(table: &Field, scope: &mut Scope) -> Parsed<PacketRule> {
         per: rule::per(&rule)?,
         callers: rule::callers(&rule)?,
         limit: rule::limit(&rule)?,
-    })
+        action: Action::Drop,
+    };
+    if let Some(field) = rule.get("action") {
+        parsed.action = action(field, &parsed)?;
+    }
+    Ok(parsed)
+}
+
+fn action(field: &Field, rule: &PacketRule) -> Parsed<Action> {
+    let action = field.choice(&Action::ALL.map(|action| (action.name(), action)))?;
+    let counts = |kind| rule.traffic.contains(&kind);
+    let (cause, help) = match action {
+        Action::Challenge | Action::Http429 if !counts(Traffic::TcpSyn) => (
+            "answers connection attempts, which this rule does not count",
+            "add \"tcp-syn\" to `traffic`",
+        ),
+        Action::Reject
+            if ![Traffic::TcpSyn, Traffic::TcpStray, Traffic::Tcp]
+                .into_iter()
+                .any(counts) =>
+        {
+            (
+                "answers only TCP, which this rule does not count",
+                "remove `action`: other protocols are dropped",
+            )
+        }
+        Action::Challenge if matches!(rule.per, Per::Address(_)) => (
+            "lets in every real client, so it would not limit an address",
+            "set per = \"total\" or \"subnet\", or choose another action",
+        ),
+        Action::Http429 if rule.ports.is_empty() => (
+            "needs `ports`, or it would answer SSH and TLS in HTTP",
+            "name the plain-HTTP ports, as in ports = [80]",
+        ),
+        _ => return Ok(action),
+    };
+    Err(field.problem(format!("`{}` {cause}", action.name()), help))
 }
 
 fn traffic(rule: &Section) -> Parsed<BTreeSet<Traffic>> {

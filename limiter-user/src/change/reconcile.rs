@@ -181,7 +181,7 @@ impl Change<'_> {
                 .live
                 .iter()
                 .map(|entry| live(entry, stage.kernel(), clocks));
-            live_slot = Some(stage.live(&live_tree(entries.collect()))?);
+            live_slot = Some(stage.live(&live_tree(entries.collect(), &[]))?);
         }
         Ok(Selection::new(Some(rule_slot), live_slot).observing(setting.observe))
     }

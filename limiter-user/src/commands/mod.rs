@@ -9,6 +9,7 @@ mod detach;
 mod doctor;
 mod entries;
 mod explain;
+mod kernel_log;
 mod limit;
 mod manual;
 mod mode;
@@ -53,6 +54,8 @@ pub enum Command {
     Explain(explain::Args),
     /// Say what stands in the way on this host, and how to mend it
     Doctor(doctor::Args),
+    /// Print the frames that XDP cannot read and the replies that it cannot send
+    KernelLog(kernel_log::Args),
     /// Validate the policy, and say in words what each rule does
     Check(check::Args),
     /// The daemon: apply the policy, serve the HTTP tier and metrics, and follow lists and interfaces
@@ -86,6 +89,7 @@ impl Command {
             Self::Deny(command) => command.run(paths, Treatment::Deny),
             Self::Mode(args) => args.run(paths),
             Self::Status(args) => args.run(paths),
+            Self::KernelLog(args) => args.run(paths),
             Self::Check(args) => args.run(paths),
             Self::Top(args) => args.run(paths),
             Self::Explain(args) => args.run(paths),

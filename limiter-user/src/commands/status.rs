@@ -136,6 +136,10 @@ fn print(status: &Status, out: &mut impl Write) -> io::Result<()> {
                 packets.fragments_refused,
                 "refused with their first fragment",
             ),
+            (
+                packets.turned_away,
+                "of connections that got a 429 from XDP",
+            ),
             (packets.unmatched, "under no rule"),
         ];
         writeln!(out)?;

@@ -101,6 +101,9 @@ fn load(pins: &Pins) -> Result<()> {
         getrandom::fill(bytemuck::bytes_of_mut(&mut secret))?;
         shared.secret.set(secret);
         shared
+            .cookies
+            .set_key([getrandom::u64()?, getrandom::u64()?]);
+        shared
             .epoch
             .set(crate::clock::monotonic().as_nanos() as u64);
         fs::create_dir(pins.ready_marker())?;

@@ -8,6 +8,8 @@
 //!   first boot left it.
 
 mod accidents;
+mod answered_clients;
+mod answers;
 mod attaching;
 mod captures;
 mod changes;
@@ -17,6 +19,7 @@ mod guards;
 mod housekeeping;
 mod lists;
 mod observations;
+mod model;
 mod parsing;
 mod rates;
 mod replay;

@@ -1,5 +1,9 @@
 //! The verdict on a packet. The kernel, `replay` and the tests all run this.
 
+mod answer;
+mod buckets;
+mod record;
+
 use core::hint::cold_path;
 use core::ops::ControlFlow::{self, Break, Continue};
 
@@ -7,16 +11,14 @@ use bytemuck::Zeroable;
 
 use crate::bucket::Ticks;
 use crate::counters::Counters;
-use crate::flood_clock::LastRefusal;
 use crate::generation::Selection;
 use crate::machine::Machine;
-use crate::memory::{self, FirstFragment, Seconds};
+use crate::memory::{self, Budget, FirstFragment, Seconds};
 use crate::packet::{Frame, Housekeeping, Kind, Packet, parse};
-use crate::rate::Cost;
-use crate::rules::{MAX_RULES, Rule, RuleMask, RuleSet, TABLE_SLOTS};
-use crate::samples::Sample;
+use crate::reply::Action;
+use crate::reply::cookie::Refuser;
+use crate::rules::{MAX_RULES, RuleMask, RuleSet};
 use crate::standing::{Standing, standing};
-use crate::table::Room;
 use crate::traffic::Traffic;
 
 /// A step that breaks has settled the packet.
@@ -38,10 +40,12 @@ pub enum Reason {
     Denied,
     /// Its first fragment was refused.
     FragmentRefused,
+    /// It is of a connection that XDP accepted only to say 429.
+    TurnedAway,
 }
 
 impl Reason {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Unmatched,
         Self::Admitted,
         Self::Allowed,
@@ -52,11 +56,15 @@ impl Reason {
         Self::Refused,
         Self::Denied,
         Self::FragmentRefused,
+        Self::TurnedAway,
     ];
 
     #[inline(always)]
     pub const fn passes(self) -> bool {
-        !matches!(self, Self::Refused | Self::Denied | Self::FragmentRefused)
+        !matches!(
+            self,
+            Self::Refused | Self::Denied | Self::FragmentRefused | Self::TurnedAway
+        )
     }
 }
 
@@ -66,6 +74,8 @@ pub struct Verdict {
     pub traffic: Traffic,
     /// The table slot of the rule that refused it, or of the last that would have.
     pub table_slot: u8,
+    /// Whether [`Counters::reply`] is to be sent back in its place.
+    pub is_answered: bool,
 }
 
 /// Decides on a frame that arrives on `interface`, and counts it. `None` if it holds no IP.
@@ -90,6 +100,12 @@ pub fn ingress<M: Machine, F: Frame + ?Sized>(
                 notes,
             };
             let _ = case.decide();
+            if case.notes.action != Action::Drop {
+                let _ = M::run_apart(Errand::Answer, &mut case);
+            }
+            if case.notes.is_answered {
+                let _ = M::run_apart(Errand::BuildReply, &mut case);
+            }
             case.record();
             Some(case.verdict())
         },
@@ -137,6 +153,11 @@ pub struct Notes {
     /// Whether a segment that looks like `tcp-stray` turned out to be `tcp`.
     is_of_connection: bool,
     table_slot: u8,
+    is_banned: bool,
+    /// What is still to be done for the packet, and on whose account.
+    action: Action,
+    refuser: Refuser,
+    is_answered: bool,
 }
 
 /// A step that is long or is repeated. See [`Machine::run_apart`].
@@ -146,6 +167,10 @@ pub enum Errand {
     CheckOtherRules,
     ChargeOtherRules,
     Sample,
+    ApplyBan,
+    Answer,
+    TurnAway,
+    BuildReply,
 }
 
 impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
@@ -153,12 +178,16 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
     fn decide(&mut self) -> Step {
         let (machine, packet) = (self.machine, &self.notes.packet);
         let shared = machine.shared();
-        if shared
-            .memory
-            .budgets
-            .admit(machine, packet.housekeeping, packet.source)
-        {
-            return self.settle(Reason::Housekeeping);
+        if packet.housekeeping != Housekeeping::None {
+            cold_path();
+            if memory::spend(
+                machine,
+                Budget::Housekeeping(packet.housekeeping),
+                packet.source,
+                machine.now(),
+            ) {
+                return self.settle(Reason::Housekeeping);
+            }
         }
         let rules = self.rule_set()?;
         self.consult_lists(rules)?;
@@ -166,7 +195,17 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
         if !self.follows_first_fragment()? {
             match memory::obvious_traffic(shared, &self.notes.packet) {
                 Some(traffic) => self.narrow(rules, traffic),
-                None => M::run_apart(Errand::Classify, self)?,
+                None => {
+                    let may_be_ours = shared.cookies.are_in_use(Seconds::at(self.notes.now));
+                    if may_be_ours && self.notes.packet.kind == Kind::Tcp {
+                        M::run_apart(Errand::TurnAway, self)?;
+                    }
+                    M::run_apart(Errand::Classify, self)?;
+                }
+            }
+            if self.notes.is_banned {
+                cold_path();
+                M::run_apart(Errand::ApplyBan, self)?;
             }
             self.repeat_refusal()?;
             // Every rule is checked before any is charged, so a refusal costs no tokens. Only the
@@ -198,6 +237,10 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
         match errand {
             Errand::Classify => self.classify(rules)?,
             Errand::Sample => self.sample(),
+            Errand::ApplyBan => self.apply_ban(rules)?,
+            Errand::Answer => _ = self.answer(rules),
+            Errand::BuildReply => self.build_reply(),
+            Errand::TurnAway => self.turn_away(rules)?,
             Errand::CheckOtherRules | Errand::ChargeOtherRules => {
                 for _ in 1..MAX_RULES {
                     match errand {
@@ -233,6 +276,7 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
         }
         match standing(self.machine, selection, rules, packet.family, packet.source) {
             Standing::Ruled(rules) => self.notes.rules = rules,
+            Standing::Banned(rules) => (self.notes.rules, self.notes.is_banned) = (rules, true),
             Standing::Allowed => self.notes.reason = Reason::Allowed,
             Standing::Denied if self.notes.selection.observes() || rules.observes != 0 => {
                 self.notes.reason = Reason::WouldDeny;
@@ -281,102 +325,6 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
     }
 
     #[inline(always)]
-    fn repeat_refusal(&mut self) -> Step {
-        let (last, notes) = (&self.counters.last_refusal, &mut *self.notes);
-        if last.source != notes.packet.source
-            || last.at != notes.now
-            || last.matching != notes.rules
-            || last.selection != notes.selection
-            || notes.rules.is_empty()
-        {
-            return Continue(());
-        }
-        notes.table_slot = last.table_slot as u8;
-        self.counters.rules[usize::from(last.table_slot) % TABLE_SLOTS].refused += 1;
-        self.settle(Reason::Refused)
-    }
-
-    #[inline(always)]
-    fn check_next(&mut self, rules: &RuleSet) -> Step {
-        let only = self.notes.left.take_first();
-        let rule = rules.rule(only);
-        if only.is_empty() || self.has_token(rule) {
-            return Continue(());
-        }
-        self.notes.table_slot = rule.table_slot as u8;
-        if rule.has(Rule::OBSERVES) || self.notes.selection.observes() {
-            cold_path();
-            self.counters.of(rule).would_refuse += 1;
-            self.notes.rules = self.notes.rules & !only;
-            self.notes.reason = Reason::WouldRefuse;
-            return Continue(());
-        }
-        self.counters.of(rule).refused += 1;
-        // A smaller packet might fit a rule of bytes, and an observing rule counts each packet.
-        if !rule.has(Rule::COUNTS_BYTES) && self.notes.reason != Reason::WouldRefuse {
-            self.counters.last_refusal = LastRefusal {
-                at: self.notes.now,
-                source: self.notes.packet.source,
-                matching: self.notes.rules,
-                selection: self.notes.selection,
-                table_slot: rule.table_slot as u16,
-            };
-        }
-        self.settle(Reason::Refused)
-    }
-
-    #[inline(always)]
-    fn has_token(&self, rule: &Rule) -> bool {
-        let (machine, packet) = (self.machine, &self.notes.packet);
-        let Some((set, key)) = rule.bucket(machine, packet.family, packet.source) else {
-            return true;
-        };
-        let (full_at, now) = (set.full_at(key), self.notes.now);
-        let full_again = full_at.max(now).0 + self.price(rule).0;
-        let capacity = rule.pace.capacity().0;
-        // A known caller may overdraw a shared bucket by one more burst. It still pays, so the
-        // rate stays a hard cap, but a spoofed flood cannot starve it.
-        full_again <= now.0 + capacity
-            || (rule.has(Rule::SHARED)
-                && full_again <= now.0 + 2 * capacity
-                && memory::is_known(
-                    machine.shared(),
-                    packet.family,
-                    packet.source,
-                    Seconds::at(now),
-                ))
-    }
-
-    #[inline(always)]
-    fn charge_next(&mut self, rules: &RuleSet) {
-        let only = self.notes.left.take_first();
-        if only.is_empty() {
-            return;
-        }
-        let (rule, packet) = (rules.rule(only), &self.notes.packet);
-        if let Some((set, key)) = rule.bucket(self.machine, packet.family, packet.source) {
-            let room = set.charge::<M>(key, self.notes.now, self.price(rule));
-            let counts = self.counters.of(rule);
-            counts.admitted += 1;
-            if room == Room::Crowded {
-                counts.crowded += 1;
-            }
-        }
-        if self.notes.reason == Reason::Unmatched {
-            self.notes.reason = Reason::Admitted;
-        }
-    }
-
-    #[inline(always)]
-    fn price(&self, rule: &Rule) -> Ticks {
-        if !rule.has(Rule::COUNTS_BYTES) {
-            return rule.pace.event_price();
-        }
-        cold_path();
-        rule.pace.price(Cost(self.frame.bytes().into()))
-    }
-
-    #[inline(always)]
     fn verdict(&self) -> Verdict {
         Verdict {
             reason: self.notes.reason,
@@ -385,48 +333,7 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
                 false => memory::apparent_traffic(&self.notes.packet),
             },
             table_slot: self.notes.table_slot,
+            is_answered: self.notes.is_answered,
         }
-    }
-
-    /// The one place that counts packets by their reason, and that samples them.
-    #[inline(always)]
-    fn record(&mut self) {
-        let (packet, reason, shared) =
-            (&self.notes.packet, self.notes.reason, self.machine.shared());
-        *self.counters.packets.of(reason) += 1;
-        if packet.housekeeping != Housekeeping::None && !reason.passes() {
-            cold_path();
-            self.counters.packets.housekeeping_refused += 1;
-        }
-        if packet.is_fragment && packet.kind != Kind::LaterFragment {
-            cold_path();
-            let first = match reason.passes() {
-                true => FirstFragment::Passed(self.notes.rules),
-                false => FirstFragment::Refused,
-            };
-            shared.memory.fragments.note(shared, packet, first);
-        }
-        if self.counters.sampler.is_due(self.notes.now) {
-            cold_path();
-            let _ = M::run_apart(Errand::Sample, self);
-        }
-    }
-
-    #[inline(always)]
-    fn sample(&mut self) {
-        let (at, bytes, verdict) = (self.machine.now(), self.frame.bytes(), self.verdict());
-        let packet = &self.notes.packet;
-        self.machine.shared().samples.push::<M>(Sample {
-            at,
-            source: packet.source,
-            weight: self.counters.sampler.take(at),
-            bytes,
-            source_port: packet.source_port,
-            destination_port: packet.destination_port,
-            protocol: packet.protocol,
-            traffic: verdict.traffic as u8,
-            reason: verdict.reason as u8,
-            table_slot: verdict.table_slot,
-        });
     }
 }

@@ -1,0 +1,145 @@
+//! Asks the kernel about this host's TCP sockets.
+
+use aya_ebpf::bindings::{
+    BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, BPF_TCP_NEW_SYN_RECV, BPF_TCP_TIME_WAIT, bpf_sock, xdp_md,
+};
+use aya_ebpf::helpers::{
+    bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_check_syncookie, bpf_tcp_gen_syncookie,
+};
+use limiter_common::address::Family;
+use limiter_common::machine::{Socket, SynCookie};
+use limiter_common::packet::Packet;
+use limiter_common::reply::{Segment, ip_header};
+
+const ENOENT: i64 = 2;
+
+/// A packet's headers, without its tags, options or extension headers.
+#[repr(C, align(8))]
+struct Headers {
+    ip: [u8; 40],
+    tcp: [u8; 24],
+}
+
+impl Headers {
+    /// Always has the MSS option, so that its length is a constant.
+    #[inline(always)]
+    fn of(packet: &Packet, mss: u16) -> Self {
+        // What TCP assumes of a peer that names none.
+        const DEFAULT_MSS: u16 = 536;
+
+        let mut headers = Self {
+            ip: [0; _],
+            tcp: [0; _],
+        };
+        ip_header(
+            &mut headers.ip,
+            packet.family,
+            (packet.source, packet.destination),
+            0,
+        );
+        Segment::of(packet, if mss == 0 { DEFAULT_MSS } else { mss }).write(&mut headers.tcp);
+        headers
+    }
+}
+
+#[inline(always)]
+pub fn socket_for(context: *mut xdp_md, packet: &Packet) -> Socket {
+    let found = with_socket(
+        context,
+        packet,
+        #[inline(always)]
+        |socket, state| match state {
+            // A forged SYN is enough to make a half-open socket.
+            BPF_TCP_NEW_SYN_RECV | BPF_TCP_TIME_WAIT => Socket::None,
+            BPF_TCP_LISTEN => {
+                let Headers { ip, tcp } = &mut Headers::of(packet, 0);
+                // SAFETY: the socket is held, and the headers have the lengths given.
+                let refusal = unsafe {
+                    bpf_tcp_check_syncookie(
+                        socket.cast(),
+                        ip.as_mut_ptr().cast(),
+                        40,
+                        tcp.as_mut_ptr().cast(),
+                        24,
+                    )
+                };
+                if refusal == 0 {
+                    Socket::OwedByCookie
+                } else {
+                    Socket::None
+                }
+            }
+            _ => Socket::Connected,
+        },
+    );
+    found.unwrap_or(Socket::None)
+}
+
+#[inline(always)]
+pub fn syn_cookie(context: *mut xdp_md, packet: &Packet, mss: u16) -> SynCookie {
+    let made = with_socket(
+        context,
+        packet,
+        #[inline(always)]
+        |socket, state| {
+            // The host has this connection in hand already, and knows best what to say.
+            if state != BPF_TCP_LISTEN {
+                return -ENOENT;
+            }
+            let Headers { ip, tcp } = &mut Headers::of(packet, mss);
+            // SAFETY: the socket is held, and the headers have the lengths given.
+            unsafe {
+                bpf_tcp_gen_syncookie(
+                    socket.cast(),
+                    ip.as_mut_ptr().cast(),
+                    40,
+                    tcp.as_mut_ptr().cast(),
+                    24,
+                )
+            }
+        },
+    );
+    match made {
+        Some(made @ 0..) => SynCookie::Made {
+            cookie: made as u32,
+            mss: (made >> 32) as u16,
+        },
+        Some(error) if error == -ENOENT => SynCookie::NotNeeded,
+        _ => SynCookie::Impossible,
+    }
+}
+
+/// Calls `work` with the socket that `packet` would be delivered to, and its state.
+#[inline(always)]
+fn with_socket<R>(
+    context: *mut xdp_md,
+    packet: &Packet,
+    work: impl FnOnce(*mut bpf_sock, u32) -> R,
+) -> Option<R> {
+    // A `bpf_sock_tuple`: source, destination, then their ports, all in network order.
+    let ports = (u32::from(packet.source_port) << 16 | u32::from(packet.destination_port)).to_be();
+    let (source, destination) = (packet.source, packet.destination);
+    let (mut tuple, length) = match packet.family {
+        Family::V4 => {
+            let addresses = source.low << 32 | destination.low & 0xffff_ffff;
+            ([addresses.to_be(), ports.into(), 0, 0, 0], 12)
+        }
+        Family::V6 => {
+            let [a, b, c, d] =
+                [source.high, source.low, destination.high, destination.low].map(u64::to_be);
+            ([a, b, c, d, ports.into()], 36)
+        }
+    };
+    // SAFETY: the context is the program's, the tuple is at least `length` bytes long, and a
+    // socket that is found is released once.
+    unsafe {
+        let here = BPF_F_CURRENT_NETNS as u64;
+        let socket = bpf_skc_lookup_tcp(context.cast(), tuple.as_mut_ptr().cast(), length, here, 0);
+        if socket.is_null() {
+            return None;
+        }
+        let result = work(socket, (*socket).state);
+        bpf_sk_release(socket.cast());
+        Some(result)
+    }
+}
