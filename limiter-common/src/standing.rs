@@ -106,7 +106,9 @@ pub fn standing(
     if class == DENIED {
         return Standing::Denied;
     }
-    if class == TRUSTED_PROXY { return Standing::Ruled(RuleMask::NONE); }
+    if class == TRUSTED_PROXY {
+        return Standing::Ruled(RuleMask::NONE);
+    }
     let rules = rules.by_class[class as usize % MAX_CLASSES];
     if is_banned {
         Standing::Banned(rules)

@@ -148,7 +148,9 @@ impl Explanation {
         (self.standing, candidates) = match standing(kernel, selection, rules, family, source) {
             standing::Standing::Allowed => (Standing::Allowed, RuleMask::NONE),
             standing::Standing::Denied => (Standing::Denied, RuleMask::NONE),
-            standing::Standing::Ruled(candidates) => (Standing::Ruled, candidates),
+            standing::Standing::Ruled(candidates) | standing::Standing::Banned(candidates) => {
+                (Standing::Ruled, candidates)
+            }
         };
         for (_, rule) in rules
             .iter()

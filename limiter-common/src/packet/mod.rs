@@ -77,38 +77,26 @@ impl TcpFlags {
 }
 
 /// Fields that a packet lacks are zero.
-///
-/// The verifier tracks a small field apart if it starts a word, and then checks the whole decision
-/// again for each mix of such fields that the parser can set. So a gap starts each word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable)]
-#[repr(C)]
 pub struct Packet {
+    pub family: Family,
     pub source: Address,
     pub destination: Address,
-
-    gap_0: u8,
-    pub tcp_flags: TcpFlags,
-    pub source_port: u16,
-    pub sequence: u32,
-
-    gap_1: u8,
-    pub tcp_header_bytes: u8,
-    pub destination_port: u16,
-    pub acknowledged: u32,
-
-    gap_2: u8,
-    pub is_fragment: bool,
-    /// Where in the frame the transport's data starts.
-    pub payload_offset: u16,
-    /// Shared by the fragments of one datagram.
-    pub datagram: u32,
-
-    gap_3: u8,
-    pub family: Family,
     pub protocol: u8,
     pub kind: Kind,
     pub housekeeping: Housekeeping,
     pub vlan_tags: u8,
+    pub source_port: u16,
+    pub destination_port: u16,
+    pub tcp_flags: TcpFlags,
+    pub tcp_header_bytes: u8,
+    pub sequence: u32,
+    pub acknowledged: u32,
+    pub is_fragment: bool,
+    /// Shared by the fragments of one datagram.
+    pub datagram: u32,
+    /// Where in the frame the transport's data starts.
+    pub payload_offset: u16,
 }
 
 impl Packet {

@@ -134,7 +134,7 @@ impl Classes {
                 Layer { allowed: true, .. } => ALLOWED,
                 Layer { denied: true, .. } => DENIED,
                 Layer { trusted: true, .. } => TRUSTED_PROXY,
-            Layer { from, except, .. } => *self
+                Layer { from, except, .. } => *self
                     .by_mask
                     .entry(from & !except)
                     .or_insert_with_key(|&mask| {

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use limiter_policy::Mode;
 
 use super::Outcome;
+use crate::net::challenge;
 use crate::net::route::gateways;
 use crate::state::{Applied, Folder, Setting, Treatment};
 
@@ -22,6 +23,9 @@ pub(super) fn check(
 ) -> Result<()> {
     for warning in new.iter().flat_map(|new| new.policy.warnings(&new.lists)) {
         outcome.warn(warning);
+    }
+    for obstacle in new.iter().flat_map(|new| challenge::obstacles(&new.policy)) {
+        outcome.warn(obstacle);
     }
     let denies = |setting: &Setting, address| match (setting.policy, new) {
         (Some(id), Some(new)) if id == new.id => Ok(denies(setting, new, address)),

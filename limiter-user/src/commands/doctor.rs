@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::report;
 use crate::kernel::{Links, Pins, Programs, require_privileges};
 use crate::net::fitness::{Aspect, Hardware};
-use crate::net::{Device, devices};
+use crate::net::{Device, challenge, devices};
 use crate::paths::Paths;
 use crate::state::Applied;
 
@@ -130,6 +130,12 @@ fn of_host(paths: &Paths, pins: &Pins) -> Vec<Finding> {
             "policy",
             Applied::from_file(&paths.config).map(valid),
         ));
+    }
+    for obstacle in Policy::load(&paths.config)
+        .iter()
+        .flat_map(challenge::obstacles)
+    {
+        findings.push(warning("challenge", Err(anyhow::anyhow!(obstacle))));
     }
     if Path::new("/run/systemd/system").exists() {
         findings.push(warning("boot", boot()));

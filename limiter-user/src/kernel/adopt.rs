@@ -13,7 +13,7 @@ use limiter_common::memory::{self, Flow, Opener, Seconds};
 
 use super::Kernel;
 use crate::net::conntrack::{self, Direction, Tracked};
-use crate::net::route;
+use crate::net::{route, sockets};
 
 const TCP: u8 = libc::IPPROTO_TCP as u8;
 const UDP: u8 = libc::IPPROTO_UDP as u8;
@@ -31,7 +31,7 @@ impl Kernel {
 
     pub fn adopt_flows(&self) -> Result<()> {
         let (shared, now) = (self.shared(), Seconds::at(self.now()));
-        for port in unconnected_udp_ports() {
+        for port in sockets::unconnected_ports("udp") {
             if !shared.memory.is_ephemeral(port) {
                 shared.memory.datagrams.serve(UDP, port, now);
             }
@@ -73,22 +73,4 @@ fn flow(arriving: Direction) -> Flow {
         local: arriving.destination.ip().into(),
         local_port: arriving.destination.port(),
     }
-}
-
-fn unconnected_udp_ports() -> Vec<u16> {
-    // Rows are `slot local:port remote:port …`, in hexadecimal. There is no udp6 without IPv6.
-    let tables =
-        ["udp", "udp6"].map(|name| fs::read_to_string(format!("/proc/thread-self/net/{name}")));
-    let port = |end: &str| u16::from_str_radix(end.split_once(':')?.1, 16).ok();
-    let unconnected = |row: &str| {
-        let mut ends = row.split_whitespace().skip(1).map(port);
-        let (local, remote) = (ends.next()??, ends.next()??);
-        (remote == 0).then_some(local)
-    };
-    tables
-        .iter()
-        .flatten()
-        .flat_map(|table| table.lines())
-        .filter_map(unconnected)
-        .collect()
 }

@@ -1,11 +1,13 @@
 //! What the host's network looks like, asked over netlink.
 
+pub mod challenge;
 pub mod conntrack;
 mod ethtool;
 pub mod fitness;
 mod interface;
 mod netlink;
 pub mod route;
+pub mod sockets;
 pub mod tc;
 pub mod xdp;
 

@@ -1,0 +1,57 @@
+//! What keeps a SYN cookie from XDP from ending in a connection.
+
+use std::fs;
+
+use limiter_common::reply::Action;
+use limiter_policy::text::{format_ports, series};
+use limiter_policy::{Mode, Policy};
+
+use super::sockets::unconnected_ports;
+
+/// A sentence and a remedy for each. Where a cookie cannot work, `challenge` acts as `drop`.
+pub fn obstacles(policy: &Policy) -> Vec<String> {
+    let is_off = |setting| {
+        fs::read_to_string(format!("/proc/sys/net/{setting}")).is_ok_and(|it| it.trim() == "0")
+    };
+    let mut obstacles = Vec::new();
+    let challenging = policy
+        .packet
+        .iter()
+        .filter(|it| it.action == Action::Challenge && it.mode == Mode::Enforce);
+    for rule in challenging {
+        let name = &rule.name;
+        if is_off("ipv4/tcp_syncookies") {
+            obstacles.push(format!(
+                "the rule `{name}` can only drop, since SYN cookies are off\n  try: sysctl net.ipv4.tcp_syncookies=1"
+            ));
+        }
+        if is_off("netfilter/nf_conntrack_tcp_loose") {
+            obstacles.push(format!(
+                "conntrack never sees a SYN that the rule `{name}` answers, and is set to call the rest of \
+                 that connection invalid\n  try: sysctl net.netfilter.nf_conntrack_tcp_loose=1"
+            ));
+        }
+        let listening = unconnected_ports("tcp");
+        let is_unserved = |ports: &&std::ops::RangeInclusive<u16>| {
+            !listening.iter().any(|port| ports.contains(port))
+        };
+        let unserved: Vec<_> = rule
+            .ports
+            .iter()
+            .filter(is_unserved)
+            .map(format_ports)
+            .collect();
+        if !unserved.is_empty() || listening.is_empty() {
+            let place = match unserved.is_empty() {
+                true => "any port".to_owned(),
+                false => format!("port {}", series(unserved, "or")),
+            };
+            obstacles.push(format!(
+                "nothing on this host listens on {place} now, and the rule `{name}` has no cookies for a \
+                 server behind NAT, such as a container's\n  try: run that server in the host's network, \
+                 or use action = \"drop\""
+            ));
+        }
+    }
+    obstacles
+}
