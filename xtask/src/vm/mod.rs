@@ -18,7 +18,7 @@ use crate::{root, tools};
 
 /// Each lab that is alive takes one pair.
 const VIRTIO_PAIRS: usize = 4;
-const TIME_LIMIT: &str = "30m";
+const TIME_LIMIT: &str = "2h";
 const SUCCESS: &str = "the guest's script succeeded";
 
 const BOOT: &str = r#"#!/bin/sh
@@ -122,10 +122,11 @@ impl Vm {
             .arg(self.kernel.image())
             .arg("-initrd")
             .arg(self.image.pack(init)?)
-            // A starved guest fails the timer check, and would distrust its fastest clock.
+            // A starved guest fails the timer check, and measures its TSC's speed so wrongly that
+            // by that clock its time can run fifty times too fast.
             .args([
                 "-append",
-                "console=ttyS0 loglevel=1 panic=-1 no_timer_check tsc=reliable",
+                "console=ttyS0 loglevel=1 panic=-1 no_timer_check tsc=unstable",
             ])
             .arg("-drive")
             .arg(format!("file={},format=raw,if=virtio", self.disk.display()));
