@@ -96,7 +96,9 @@ impl Explanation {
         };
         explanation.standing = explanation.standing_on_paper();
 
-        if let Some(kernel) = Kernel::open_if_visible(&Pins::new(&paths.pin_dir))? {
+        if state.has_interfaces()
+            && let Some(kernel) = Kernel::open(&Pins::new(&paths.pin_dir))?
+        {
             explanation.add_packet_tier(&kernel, &policy)?;
         }
         let http: Option<Option<Vec<RuleStanding>>> =

@@ -137,8 +137,13 @@ impl Status {
                 .collect(),
             ..Self::default()
         };
-        // A user who cannot see the pins is told so by `drift`, if there should be some.
-        if let Some(kernel) = Kernel::open_if_visible(pins)? {
+        // A limiter that only serves HTTP may lack the privileges to read another's pins.
+        let kernel = Kernel::open(pins);
+        if let Some(kernel) = if state.has_interfaces() {
+            kernel?
+        } else {
+            kernel.ok().flatten()
+        } {
             let devices = devices()?;
             status.interfaces = Links(pins).limited(&kernel, &devices);
             for device in devices

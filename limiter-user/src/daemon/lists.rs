@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use limiter_policy::{ListSource, base_dir};
@@ -9,6 +10,8 @@ use limiter_policy::{ListSource, base_dir};
 use crate::change::{Change, Options};
 use crate::paths::Paths;
 use crate::state::{Applied, Folder, PolicyId, State};
+
+const RETRY_AFTER: Duration = Duration::from_secs(10);
 
 /// Changes when a file does. Polling it follows renames, links and network file systems alike.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,8 +34,8 @@ pub struct ListWatch {
     policy: Option<PolicyId>,
     files: Vec<PathBuf>,
     stamps: Vec<Option<Stamp>>,
-    /// The files may differ from what is in force.
-    is_stale: bool,
+    /// Set while the files may differ from what is in force.
+    reload_at: Option<Instant>,
     /// Why some list in force is not what its files hold.
     pub faults: Vec<String>,
 }
@@ -63,9 +66,9 @@ impl ListWatch {
         let stamps: Vec<_> = self.files.iter().map(|file| Stamp::of(file)).collect();
         if stamps != self.stamps {
             // They may have changed since a command read them, unless that is what was undone.
-            self.is_stale = !is_new || state.undone.is_none();
+            self.reload_at = (!is_new || state.undone.is_none()).then(Instant::now);
             self.stamps = stamps;
-        } else if self.is_stale {
+        } else if self.reload_at.take_if(|at| *at <= Instant::now()).is_some() {
             let reloaded = self.reload(paths, state, &folder.applied(id)?, base_dir(&config));
             if let Err(error) = &reloaded {
                 self.faults = vec![format!("the changed lists are not in force: {error:#}")];
@@ -79,7 +82,6 @@ impl ListWatch {
         let (lists, errors) = old.lists.reload(&old.policy, base);
         let same_file = |(a, b): (&PathBuf, &PathBuf)| a == b || Stamp::of(a) == Stamp::of(b);
         let is_same_place = lists.paths().iter().zip(old.lists.paths()).all(same_file);
-        self.is_stale = false;
         ensure!(
             is_same_place,
             "the policy in force came from another folder than {}",
@@ -108,13 +110,13 @@ impl ListWatch {
         if new.id == old.id || state.undone.as_ref().is_some_and(|it| it.is(&new)) {
             return Ok(());
         }
-        // It stays stale until the change is made, so a full disk only delays it.
-        self.is_stale = true;
+        // If this fails, as on a full disk, it is tried again.
+        self.reload_at = Some(Instant::now() + RETRY_AFTER);
         if Change::begin(paths, &Options::default())?
             .renew_lists(old.id, &new)?
             .is_some()
         {
-            (self.policy, self.is_stale) = (Some(new.id), false);
+            (self.policy, self.reload_at) = (Some(new.id), None);
             tracing::info!(
                 "reloaded the lists, with {} entries in all",
                 new.lists.total_entries()

@@ -129,7 +129,7 @@ impl Daemon {
                         _ => call.reply(reply),
                     }
                 }
-                _ = sampling.tick() => self.sample_packets(),
+                _ = sampling.tick(), if self.state.has_interfaces() => self.sample_packets(),
                 _ = second.tick() => {
                     self.sample_requests().await;
                     self.refusals.flush();
@@ -217,9 +217,8 @@ impl Daemon {
         exported
     }
 
-    /// The pins may be going away under it, and `status` reports whatever lasts.
     fn sample_packets(&mut self) {
-        let samples = self.samples.take().unwrap_or_default();
+        let samples = self.samples.take();
         for sample in &samples {
             self.refusals.note(&sample.clone().into());
         }

@@ -86,14 +86,6 @@ impl Kernel {
         }))
     }
 
-    /// As [`Self::open`], but `None` too for a user who cannot see the pins at all.
-    pub fn open_if_visible(pins: &Pins) -> Result<Option<Self>> {
-        match pins.exist() {
-            true => Self::open(pins),
-            false => Ok(None),
-        }
-    }
-
     /// What holds now, on the interfaces that it limits.
     pub fn selection(&self) -> Selection {
         self.shared().generation.select(self, || u32::MAX)

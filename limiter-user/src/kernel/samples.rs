@@ -4,7 +4,6 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::Result;
 use jiff::Timestamp;
 use limiter_common::decision::Reason;
 use limiter_common::machine::Machine;
@@ -49,10 +48,11 @@ impl Samples {
         }
     }
 
-    /// All since the last call, oldest first. None while nothing is attached.
-    pub fn take(&mut self) -> Result<Vec<PacketSample>> {
-        let Some(kernel) = Kernel::open_if_visible(&self.pins)? else {
-            return Ok(Vec::new());
+    /// All since the last call, oldest first. None while the pins are absent or cannot be read,
+    /// which is for `status` to report.
+    pub fn take(&mut self) -> Vec<PacketSample> {
+        let Ok(Some(kernel)) = Kernel::open(&self.pins) else {
+            return Vec::new();
         };
         let (ring, epoch) = (&kernel.shared().samples, kernel.shared().epoch.get());
         let end = ring.written();
@@ -85,6 +85,6 @@ impl Samples {
                 rule: is_ruled.then(|| rule_name(sample.table_slot)).flatten(),
             })
         };
-        Ok(kept.filter_map(|it| decode(ring.get(it)?)).collect())
+        kept.filter_map(|it| decode(ring.get(it)?)).collect()
     }
 }

@@ -89,7 +89,7 @@ impl<'a> Watcher<'a> {
     pub fn poll(&mut self) -> Result<Option<Frame>> {
         let now = Timestamp::now();
         self.sightings
-            .extend(self.samples.take()?.into_iter().map(Sighting::from));
+            .extend(self.samples.take().into_iter().map(Sighting::from));
         self.sightings.retain(|it| it.is_recent(now));
         if self.counted.0.elapsed() < self.interval {
             return Ok(None);

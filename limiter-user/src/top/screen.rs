@@ -6,7 +6,7 @@ use anyhow::Result;
 use limiter_policy::Tier;
 use limiter_policy::text::{format_count, format_duration};
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
-use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::Constraint::{Fill, Length, Max};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::symbols::Marker;
@@ -21,7 +21,7 @@ use super::{Frame, Rates, RuleRates, Watcher};
 use crate::commands::report;
 
 /// How many frames the chart reaches back.
-const HISTORY: usize = 120;
+const HISTORY: usize = 60;
 const TREND: usize = 16;
 const COLOURS: [Color; 3] = [Color::Green, Color::Red, Color::Yellow];
 /// From this height sources and subnets both fit.
@@ -32,6 +32,8 @@ struct Screen {
     /// Each rule's rates, newest first.
     history: HashMap<(Tier, String), VecDeque<Rates>>,
     rules: TableState,
+    /// Until a key chooses a rule, the chart follows the busiest.
+    has_chosen: bool,
     shows_subnets: bool,
 }
 
@@ -61,8 +63,8 @@ pub fn run(mut watcher: Watcher<'_>, frames: usize) -> Result<()> {
                 KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
                 KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(()),
                 KeyCode::Char('s') => screen.shows_subnets ^= true,
-                KeyCode::Down | KeyCode::Char('j') => screen.rules.select_next(),
-                KeyCode::Up | KeyCode::Char('k') => screen.rules.select_previous(),
+                KeyCode::Down | KeyCode::Char('j') => screen.choose(TableState::select_next),
+                KeyCode::Up | KeyCode::Char('k') => screen.choose(TableState::select_previous),
                 _ => {}
             }
         }
@@ -79,11 +81,16 @@ impl Screen {
             rates.truncate(HISTORY);
             self.history.insert(key, rates);
         }
-        // Start on the rule that has the most to show.
-        let rules = frame.rules.iter().enumerate();
-        let busiest = rules.max_by(|a, b| a.1.rates.all().total_cmp(&b.1.rates.all()));
-        self.rules
-            .select(self.rules.selected().or(busiest.map(|it| it.0)));
+        if !self.has_chosen {
+            let rules = frame.rules.iter().enumerate();
+            let busiest = rules.max_by(|a, b| a.1.rates.all().total_cmp(&b.1.rates.all()));
+            self.rules.select(busiest.map(|it| it.0));
+        }
+    }
+
+    fn choose(&mut self, step: fn(&mut TableState)) {
+        step(&mut self.rules);
+        self.has_chosen = true;
     }
 
     fn history_of(&self, rule: &RuleRates) -> &VecDeque<Rates> {
@@ -149,7 +156,11 @@ impl Screen {
             .chain(headings)
             .chain(["TREND".into()]);
         let widths = [
-            Fill(1),
+            Max(frame
+                .rules
+                .iter()
+                .map(|it| it.name.len())
+                .fold(15, usize::max) as u16),
             Length(6),
             Length(11),
             Length(11),

@@ -52,7 +52,11 @@ fn kill_at_random(lab: &Lab, kills: usize, setup: &[&str], command: &str) {
 
     for _ in 0..kills {
         prepare();
-        let victim = lab.command(command).stdout(Stdio::null()).background();
+        let victim = lab
+            .command(command)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .background();
         thread::sleep(span.mul_f64(fastrand::f64()));
         drop(victim);
         File::open(lab.path("state/lock")).unwrap().lock().unwrap();
@@ -114,7 +118,7 @@ fn host_only_a_kill_leaves_the_old_state_or_the_new() {
 }
 
 #[test]
-fn ten_commands_at_once_all_take_effect() {
+fn host_only_ten_commands_at_once_all_take_effect() {
     let Some(lab) = Lab::new() else { return };
     lab.apply("");
     thread::scope(|scope| {
@@ -148,7 +152,7 @@ fn small_disk<'a>(lab: &'a Lab, folder: &str) -> impl Fn() + 'a {
 }
 
 #[test]
-fn a_full_disk_changes_nothing_and_stops_neither_the_panic_switch_nor_a_boot() {
+fn host_only_a_full_disk_changes_nothing_and_stops_neither_the_panic_switch_nor_a_boot() {
     let Some(lab) = Lab::new() else { return };
     let fill = small_disk(&lab, "state");
     lab.apply(&site(5));
@@ -177,7 +181,7 @@ fn a_full_disk_changes_nothing_and_stops_neither_the_panic_switch_nor_a_boot() {
 }
 
 #[test]
-fn a_full_disk_under_the_policy_file_changes_nothing() {
+fn host_only_a_full_disk_under_the_policy_file_changes_nothing() {
     let Some(lab) = Lab::new() else { return };
     let fill = small_disk(&lab, "etc");
     let config = format!("--config {}", lab.path("etc/limiter.toml").display());

@@ -27,7 +27,7 @@ fn logs(daemon: &Daemon, words: &str) {
 }
 
 #[test]
-fn it_applies_tells_systemd_follows_sighup_and_leaves_the_protection_on() {
+fn host_only_it_applies_tells_systemd_follows_sighup_and_leaves_the_protection_on() {
     let Some(lab) = Lab::new() else { return };
     let systemd = UnixDatagram::bind(lab.path("notify")).unwrap();
     systemd.set_read_timeout(Some(PATIENCE)).unwrap();

@@ -46,7 +46,7 @@ fn an_unconfirmed_change_is_undone_on_time_with_no_process() {
 }
 
 #[test]
-fn an_edit_on_trial_is_saved_when_it_is_confirmed() {
+fn host_only_an_edit_on_trial_is_saved_when_it_is_confirmed() {
     let Some(lab) = Lab::new() else { return };
     lab.apply(&quota("site", 5, ""));
     let policy = lab.policy();
@@ -122,7 +122,7 @@ fn host_only_an_undone_detach_protects_again() {
 }
 
 #[test]
-fn the_panic_switch_works_with_a_broken_file_and_outlasts_apply() {
+fn host_only_the_panic_switch_works_with_a_broken_file_and_outlasts_apply() {
     let Some(lab) = Lab::new() else { return };
     let policy = format!("deny = ['198.51.100.1']\n{}", quota("site", 5, ""));
     lab.apply(&policy);

@@ -105,7 +105,7 @@ fn host_only_top_draws_on_a_terminal_and_obeys_its_keys() {
 }
 
 #[test]
-fn explain_gives_lists_entries_rules_and_tokens() {
+fn host_only_explain_gives_lists_entries_rules_and_tokens() {
     let Some(lab) = Lab::new() else { return };
     lab.write(
         "list.txt",
