@@ -51,7 +51,7 @@ END
     rm "/tmp/$1-passed"
 }
 
-install_deb() { dpkg --force-depends --force-bad-path -i /packages/limiter.deb >/dev/null; }
+install_deb() { dpkg -i /packages/limiter.deb >/dev/null; }
 
 first_boot() {
     step "the .deb attaches and limits"
@@ -64,7 +64,7 @@ first_boot() {
     printf '[decide]\nlisten = "127.0.0.1:80"\n[metrics]\nlisten = "127.0.0.1:9429"\n' >>/etc/limiter/limiter.toml
     systemctl start limiter
     curl -fsS -H 'X-Forwarded-For: 192.0.2.2' -H 'X-Forwarded-Uri: /' http://127.0.0.1/check
-    curl -fsS http://127.0.0.1:9429/metrics | grep -q 'limiter_interface_attached{interface="edge"} 1'
+    curl -fsS http://127.0.0.1:9429/metrics | grep 'limiter_interface_attached{interface="edge"} 1' >/dev/null
     systemctl reload limiter
 
     step "an upgrade keeps the buckets"
@@ -79,7 +79,7 @@ second_boot() {
     pings_pass 3
 
     step "removing the package detaches"
-    dpkg --force-bad-path --purge limiter >/dev/null
+    dpkg --purge limiter >/dev/null
     pings_pass 8
     [ ! -e /var/lib/limiter ]
 }
@@ -88,7 +88,14 @@ everything() {
     # The image's own copy must not stand in for an installed one.
     rm /usr/bin/limiter
     mkdir -p /etc/systemd/system /var/lib/dpkg/updates /var/lib/dpkg/info /usr/local /var/log /run/netns
-    touch /var/lib/dpkg/status /etc/machine-id
+    touch /etc/machine-id
+    # The image has these libraries, though not from packages.
+    for library in libc6 libgcc-s1; do
+        printf 'Package: %s\nStatus: install ok installed\nVersion: 99\n' $library
+        printf 'Architecture: all\nMaintainer: -\nDescription: -\n\n'
+        touch /var/lib/dpkg/info/$library.list
+    done >/var/lib/dpkg/status
+    ln -s /bin/true /sbin/ldconfig
     echo 'root:x:0:0::/:/bin/sh' >/etc/passwd
     echo 'root:x:0:' >/etc/group
     ln -s /run /var/run

@@ -21,6 +21,8 @@ const PROGRAMS: [&str; 8] = [
     "tar",
 ];
 
+const SYSTEMD: [&str; 3] = ["/systemd/systemd", "/systemd-executor", "/systemd-shutdown"];
+
 pub fn test(limiter: &Path) -> Result<()> {
     tools::require(&[tools::PACKAGES])?;
     let (packages, installed) = (dist::build()?, cargo_install()?);
@@ -39,7 +41,7 @@ pub fn test(limiter: &Path) -> Result<()> {
         .args(["--listfiles", "dpkg", "perl-base", "systemd"])
         .read()?;
     for file in owned.lines().filter(|it| Path::new(it).is_file()) {
-        if file.ends_with("/systemd/systemd") || file.ends_with("/systemd-executor") {
+        if SYSTEMD.iter().any(|name| file.ends_with(name)) {
             image.add_program(file.as_ref(), file)?;
         } else if file.contains("/perl-base/") || file.starts_with("/usr/share/dpkg/") {
             image.add_file(file.as_ref(), file)?;
