@@ -2,6 +2,7 @@
 
 mod demo;
 mod http;
+mod napi;
 mod packet;
 mod replay;
 mod report;

@@ -34,7 +34,7 @@ pub struct Shared {
     /// Names the saved state that `generation` carries out. Only userspace reads it.
     pub published: Word,
     pub cookies: Cookies,
-    pub unused: [Word; 2],
+    pub unused: Word,
     pub memory: Memory,
     pub samples: SampleRing,
 }

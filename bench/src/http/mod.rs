@@ -2,6 +2,7 @@
 
 mod decisions;
 pub mod demo;
+mod from_xdp;
 mod servers;
 
 use anyhow::Result;
@@ -26,6 +27,8 @@ enum Part {
     Refusal,
     /// Server CPU for a proxied request
     Proxy,
+    /// Server CPU for a 429 from XDP
+    Xdp,
 }
 
 pub fn run(Options { parts, rounds }: Options) -> Result<()> {
@@ -41,6 +44,9 @@ pub fn run(Options { parts, rounds }: Options) -> Result<()> {
     }
     if wanted(Part::Proxy) {
         servers::proxy(rounds.into())?;
+    }
+    if wanted(Part::Xdp) {
+        from_xdp::run(rounds.into())?;
     }
     Ok(())
 }

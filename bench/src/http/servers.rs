@@ -11,7 +11,7 @@ use limiter_tests::{Background, Lab, Outcome, cpus, eventually, limiter_binary};
 use crate::report::{self, Target};
 
 const UPSTREAM: u16 = 3000;
-const BROWSER: [&str; 6] = [
+pub const BROWSER: [&str; 6] = [
     "User-Agent: Mozilla/5.0 (X11; Linux x86_64; rv:140.0) Gecko/20100101 Firefox/140.0",
     "Accept: text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8",
     "Accept-Language: en-GB,en;q=0.5",
@@ -20,19 +20,19 @@ const BROWSER: [&str; 6] = [
     "Referer: http://shop.example/",
 ];
 
-struct Rig {
-    lab: Lab,
-    server_cpu: usize,
-    client_cpu: usize,
+pub struct Rig {
+    pub lab: Lab,
+    pub server_cpu: usize,
+    pub client_cpu: usize,
 }
 
-struct Server {
-    process: Background,
-    port: u16,
+pub struct Server {
+    pub process: Background,
+    pub port: u16,
 }
 
 impl Rig {
-    fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let cpus = cpus();
         ensure!(cpus.len() > 1, "this benchmark needs two CPUs");
         Ok(Self {
@@ -67,14 +67,14 @@ impl Rig {
             "daemon off; master_process off; pid {folder}/{port}.pid; error_log /dev/null crit;
             events {{ worker_connections 4096; }}
             http {{ access_log off; keepalive_requests 1000000000; {http}
-                server {{ listen 127.0.0.1:{port} backlog=4096; root {folder};
+                server {{ listen {port} backlog=4096; root {folder};
                     location / {{ {location} }} }} }}"
         );
         self.start(self.on(cpu, "nginx").arg("-c"), port, &configuration)
     }
 
     /// nginx as a limiting proxy, tuned: kept upstream connections, and large buffers in memory.
-    fn nginx_proxy(&self, rate: &str, burst: &str) -> Server {
+    pub fn nginx_proxy(&self, rate: &str, burst: &str) -> Server {
         let http = format!(
             "limit_req_zone $binary_remote_addr zone=site:16m rate={rate}; limit_req_status 429;
             upstream app {{ server 127.0.0.1:{UPSTREAM}; keepalive 128; keepalive_requests 1000000000; }}"
@@ -89,9 +89,9 @@ impl Rig {
         self.nginx(self.server_cpu, 8001, &http, &location)
     }
 
-    fn haproxy(&self) -> Server {
+    pub fn haproxy(&self) -> Server {
         let configuration = "global\n nbthread 1\n maxconn 4096\nfrontend site\n mode http\n \
-            bind 127.0.0.1:8002\n timeout client 30s\n \
+            bind :8002\n timeout client 30s\n \
             stick-table type ip size 250k expire 1m store http_req_rate(1m)\n \
             http-request track-sc0 src\n \
             http-request deny deny_status 429 if { sc_http_req_rate(0) gt 0 }\n";
@@ -118,42 +118,46 @@ impl Rig {
     /// Microseconds of the server's CPU a request, over a second of wrk.
     fn measure(&self, server: &Server, path: &str, headers: &[&str], refused: bool) -> f64 {
         let mut wrk = self.on(self.client_cpu, "wrk");
-        wrk.args(["-t1", "-c64", "-d1s"]);
         wrk.args(headers.iter().flat_map(|header| ["-H", header]));
-        wrk.arg(format!("http://127.0.0.1:{}/{path}", server.port));
         let before = cpu_nanos(server.process.0.id());
-        let output = wrk.succeeds();
+        let all = requests(
+            &mut wrk,
+            &format!("http://127.0.0.1:{}/{path}", server.port),
+            refused,
+        );
         let spent = cpu_nanos(server.process.0.id()) - before;
-        let number = |text: &str| {
-            text.split_whitespace()
-                .find_map(|word| word.parse::<u64>().ok())
-        };
-        let count = |label| {
-            output
-                .lines()
-                .find(|line| line.contains(label))
-                .and_then(number)
-        };
-        let (all, failed) = (
-            count("requests in").expect(&output),
-            count("Non-2xx").unwrap_or(0),
-        );
-        let as_meant = if refused {
-            failed + 1 >= all
-        } else {
-            failed == 0
-        };
-        assert!(
-            as_meant,
-            "the server on port {} answered otherwise:\n{output}",
-            server.port
-        );
         spent as f64 / 1000.0 / all as f64
     }
 }
 
+/// Runs wrk for a second, and gives how many answers it got: all refusals, or none.
+pub fn requests(wrk: &mut Command, url: &str, refused: bool) -> u64 {
+    let output = wrk.args(["-t1", "-c64", "-d1s", url]).succeeds();
+    let number = |text: &str| {
+        text.split_whitespace()
+            .find_map(|word| word.parse::<u64>().ok())
+    };
+    let count = |label| {
+        output
+            .lines()
+            .find(|line| line.contains(label))
+            .and_then(number)
+    };
+    let (all, failed) = (
+        count("requests in").expect(&output),
+        count("Non-2xx").unwrap_or(0),
+    );
+    let as_meant = if refused {
+        failed + 1 >= all
+    } else {
+        failed == 0
+    };
+    assert!(as_meant, "{url} answered otherwise:\n{output}");
+    all
+}
+
 /// Of a process's threads, and its children's.
-fn cpu_nanos(process: u32) -> u64 {
+pub fn cpu_nanos(process: u32) -> u64 {
     let threads = fs::read_dir(format!("/proc/{process}/task")).expect("the server is running");
     let of_thread = |thread: fs::DirEntry| {
         let numbers = |file| -> Vec<u64> {

@@ -3,6 +3,7 @@
 mod lists;
 mod operating;
 mod programs;
+mod syn_flood;
 mod tcp;
 #[path = "../../ebpf/src/terms.rs"]
 mod terms;
@@ -31,6 +32,8 @@ enum Section {
     Wire,
     /// What an admitted TCP packet pays, beside conntrack
     Tcp,
+    /// A spoofed SYN flood under `challenge`, beside `drop` and the kernel's own cookies
+    SynFlood,
     /// Applying a million prefixes, beside nft
     Apply,
     /// status, explain and deny add, with a million prefixes and with none
@@ -49,6 +52,7 @@ pub fn run(Options { mut sections }: Options) -> Result<()> {
         Section::Lists => lists::lookups(),
         Section::Wire => wire::run(),
         Section::Tcp => tcp::run(),
+        Section::SynFlood => syn_flood::run(),
         Section::Apply => lists::apply(),
         Section::Commands => operating::commands(),
         Section::Watchers => operating::watchers(),

@@ -1,17 +1,17 @@
 //! The whole receive path over veth: the receiving thread's CPU time for each packet.
 
-use std::collections::HashSet;
 use std::net::UdpSocket;
 use std::time::Duration;
 use std::{fs, thread};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use limiter_tests::address::Family::V4;
 use limiter_tests::{Flood, Lab, Namespace, Packet, cpus, pin_to_cpu};
 
 use super::programs::Programs;
 use super::terms::{BURST, CALLERS, RATE};
 use super::{lab, nftables, protected, rule};
+use crate::napi;
 use crate::report::{self, Target};
 
 const PORT: u16 = 5000;
@@ -47,16 +47,9 @@ impl Receiver {
         )?;
         relay.attach("relay", &lab.client, "inlet")?;
 
-        let others = napi_threads()?;
-        // GRO gives veth a NAPI context even with no XDP program.
-        lab.host
-            .sh("ethtool -K eth0 gro on; echo 1 >/sys/class/net/eth0/threaded");
-        let ours = napi_threads()?.into_iter().find(|it| !others.contains(it));
-        let thread = ours.context("the kernel's NAPI threads cannot be seen from here")?;
-        // It takes turns with the sender on one CPU, and as a batch task it does not cut in. On
-        // another CPU it would wake for every few frames and free them remotely, as no NIC's does.
-        pin_to_cpu(thread, cpus()[0]);
-        lab.host.sh(&format!("chrt --batch --pid 0 {thread}"));
+        // It takes turns with the sender on one CPU. On another it would wake for every few
+        // frames and free them remotely, as no NIC's does.
+        let thread = napi::thread(&lab.host, cpus()[0])?;
         let sink = lab.host.run(|| UdpSocket::bind(V4.host_port(PORT)))?;
         Ok(Self {
             lab,
@@ -95,15 +88,6 @@ impl Receiver {
         let schedule = fs::read_to_string(format!("/proc/{}/schedstat", self.thread)).ok()?;
         Some((first_number(&schedule)?, first_number(packets)?))
     }
-}
-
-fn napi_threads() -> Result<HashSet<i32>> {
-    let id = |entry: fs::DirEntry| {
-        let name = fs::read_to_string(entry.path().join("comm")).ok()?;
-        name.starts_with("napi/eth0-")
-            .then(|| entry.file_name().to_str()?.parse().ok())?
-    };
-    Ok(fs::read_dir("/proc")?.flatten().filter_map(id).collect())
 }
 
 pub fn run() -> Result<()> {

@@ -156,10 +156,17 @@ pub fn leaving(shared: &Shared, flow: &Flow, is_connected: impl FnOnce() -> bool
     let tables = &shared.memory.datagrams;
     let key = flow.key(shared);
     let served_until = tables.service(flow.protocol, flow.local_port).get();
+    // A reply that came before its conversation was recorded was noted as a call.
     let answers = served_until > u64::from(now.0).max(HAS_BEGUN)
-        || Record(key.pick(&tables.calls).get()).holds(key, now);
-    // A connected socket on an ephemeral port is a client, whatever was forged at that port.
-    if !answers || (shared.memory.is_ephemeral(flow.local_port) && is_connected()) {
+        || (Record(key.pick(&tables.calls).get()).holds(key, now)
+            && tables.conversations.get(key, now).is_none());
+    // A connected socket on an ephemeral port is a client, whatever was forged at that port. Just
+    // after an attach, when nobody saw who spoke first, so is one that talks to a fixed port.
+    let memory = &shared.memory;
+    let is_client = || {
+        is_connected() || (memory.is_newly_attached(now) && !memory.is_ephemeral(flow.remote_port))
+    };
+    if !answers || (memory.is_ephemeral(flow.local_port) && is_client()) {
         return begin(shared, flow, now);
     }
 

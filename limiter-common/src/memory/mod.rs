@@ -27,6 +27,7 @@ use records::Records;
 
 /// About an hour.
 const KNOWN_FOR: u32 = 3400;
+const NEWLY_ATTACHED_FOR: u32 = 10;
 const TCP: u8 = IpProto::Tcp as u8;
 const UDP: u8 = IpProto::Udp as u8;
 
@@ -35,6 +36,7 @@ const UDP: u8 = IpProto::Udp as u8;
 pub struct Memory {
     /// The ports that this host gives to its own connections: the first, and the last << 16.
     ephemeral_ports: Word,
+    newly_attached_until: Word,
     budgets: budgets::Budgets,
     pub fragments: fragments::Fragments,
     pub datagrams: datagrams::Datagrams,
@@ -94,6 +96,16 @@ impl Flow {
 }
 
 impl Memory {
+    pub fn note_attach(&self, now: Seconds) {
+        self.newly_attached_until
+            .set(now.plus(NEWLY_ATTACHED_FOR).0.into());
+    }
+
+    #[inline(always)]
+    fn is_newly_attached(&self, now: Seconds) -> bool {
+        self.newly_attached_until.get() > now.0.into()
+    }
+
     pub fn set_ephemeral_ports(&self, first: u16, last: u16) {
         self.ephemeral_ports
             .set(u64::from(last) << 16 | u64::from(first));

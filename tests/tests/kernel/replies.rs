@@ -201,3 +201,22 @@ fn a_plain_ingress_qdisc_is_either_harmless_or_named() {
         assert!(!lab.host.sh("ip link show eth0").contains("xdp"));
     }
 }
+
+#[test]
+fn an_unconnected_udp_client_in_mid_flow_at_the_attach_stays_unlimited() {
+    let Some(lab) = Lab::new() else { return };
+    let (tunnel, server) = (
+        lab.host.udp(V4.host_port(0)),
+        lab.client.udp((V4.client(), 7844)),
+    );
+    let (server_address, tunnel_address) =
+        (server.local_addr().unwrap(), tunnel.local_addr().unwrap());
+    lab.apply(&quota("each", 5, ""));
+    // The server happens to speak first, so its datagram looks like a call.
+    for _ in 0..50 {
+        server.send_to(b"down", tunnel_address).unwrap();
+        tunnel.recv(&mut [0; 4]).unwrap();
+        tunnel.send_to(b"up", server_address).unwrap();
+    }
+    assert_eq!(lab.status().rule("each").seen(), 1);
+}
