@@ -203,7 +203,7 @@ fn a_plain_ingress_qdisc_is_either_harmless_or_named() {
 }
 
 #[test]
-fn an_unconnected_udp_client_in_mid_flow_at_the_attach_stays_unlimited() {
+fn host_only_an_unconnected_udp_client_in_mid_flow_at_the_attach_stays_unlimited() {
     let Some(lab) = Lab::new() else { return };
     let (tunnel, server) = (
         lab.host.udp(V4.host_port(0)),
