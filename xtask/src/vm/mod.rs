@@ -133,7 +133,8 @@ impl Vm {
         if self.kernel.series == Series::Linux6_12 {
             for port in 0..2 * VIRTIO_PAIRS {
                 let hub = format!("hubport,id=port{port},hubid={}", port / 2);
-                let device = format!("virtio-net-pci,netdev=port{port},romfile=");
+                // With VLAN control, the card drops the tags that the guest has no device for.
+                let device = format!("virtio-net-pci,netdev=port{port},romfile=,ctrl_vlan=off");
                 qemu.args(["-netdev", &hub, "-device", &device]);
             }
         }
