@@ -13,6 +13,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
+use super::conduit::{Conduit, is_stand_in};
 use super::socket::Socket;
 
 /// Most requests fit, so reading ahead costs no call of its own.
@@ -35,6 +36,7 @@ pub(super) struct Activity {
     write_blocked: AtomicBool,
     head_begun: AtomicBool,
     body_unread: AtomicBool,
+    pub conduit: Conduit,
 }
 
 /// What a connection is waiting for, with a count that moves when it gets some.
@@ -99,6 +101,10 @@ impl Drop for Unanswered<'_> {
 pub(super) struct Streaming(Arc<Activity>);
 
 impl Streaming {
+    pub fn conduit(&self) -> &Conduit {
+        &self.0.conduit
+    }
+
     pub fn step(&self) {
         add(&self.0.steps, 1);
     }
@@ -136,14 +142,6 @@ impl ClientIo {
         self.early.reserve(READ_AHEAD);
         self.stream.0.read_buf(&mut self.early).await
     }
-
-    fn note_write(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        self.activity
-            .write_blocked
-            .store(written.is_pending(), Relaxed);
-        add(&self.activity.writes, written.is_ready().into());
-        written
-    }
 }
 
 impl AsyncRead for ClientIo {
@@ -169,13 +167,8 @@ impl AsyncRead for ClientIo {
 }
 
 impl AsyncWrite for ClientIo {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write(cx, bytes);
-        self.note_write(written)
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
 
     fn poll_write_vectored(
@@ -183,8 +176,16 @@ impl AsyncWrite for ClientIo {
         cx: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
-        self.note_write(written)
+        let written = match slices.iter().position(|slice| is_stand_in(slice)) {
+            Some(0) => self.activity.conduit.poll_send(cx, &self.stream.0),
+            real => Pin::new(&mut self.stream)
+                .poll_write_vectored(cx, &slices[..real.unwrap_or(slices.len())]),
+        };
+        self.activity
+            .write_blocked
+            .store(written.is_pending(), Relaxed);
+        add(&self.activity.writes, written.is_ready().into());
+        written
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -132,6 +132,8 @@ async fn serve_http1(visit: &Rc<Visit>, timeouts: &Timeouts, io: ClientIo) -> Op
         .header_read_timeout(None)
         .max_header_size(LARGEST_HEAD)
         .max_buf_size(BUFFER)
+        // Queue the pieces of a body and never copy them: some are the conduit's stand-ins.
+        .writev(true)
         .serve_connection(TokioIo::new(io), service)
         .with_upgrades();
     let finish = |connection: Pin<&mut http1::UpgradeableConnection<_, _>>| {

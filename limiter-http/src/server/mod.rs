@@ -4,6 +4,7 @@
 //! upstream connections that it uses, so a request crosses no core and takes no lock.
 
 mod client_io;
+mod conduit;
 mod connection;
 mod decide;
 mod door;

@@ -433,3 +433,58 @@ fn a_refusal_is_the_same_by_the_short_way_and_keeps_its_place_in_a_pipeline() {
         4 + 5 * rounds
     );
 }
+
+#[test]
+fn large_downloads_arrive_whole_and_in_order_or_visibly_cut() {
+    let (rig, upstream) = proxy("", "");
+    let text: String = (0..1_000_000).map(|number| format!("{number},")).collect();
+    let body = move |length: usize| text[text.len() - length..].to_owned();
+    let of_length = body.clone();
+    // Answers `GET /SENT/STATED` with that many bytes, and closes if they differ.
+    let converse = move |mut served: Connection| {
+        while let Ok(request) = served.read() {
+            let numbers = request
+                .first_line
+                .split([' ', '/'])
+                .filter_map(|it| it.parse().ok());
+            let [sent, stated] = numbers.collect::<Vec<usize>>()[..] else {
+                panic!()
+            };
+            let response = format!(
+                "HTTP/1.1 200 OK\r\nContent-Length: {stated}\r\n\r\n{}",
+                of_length(sent)
+            );
+            if served.0.get_mut().write_all(response.as_bytes()).is_err() || sent != stated {
+                break;
+            }
+        }
+    };
+    thread::spawn(move || {
+        loop {
+            let (served, converse) = (upstream.accept(), converse.clone());
+            thread::spawn(move || converse(served));
+        }
+    });
+    const LENGTHS: [usize; 8] = [
+        6_000_000, 32_767, 32_768, 20_000, 20_000, 40_000, 0, 600_000,
+    ];
+    let get = |sent, stated| head(&format!("GET /{sent}/{stated}"), &[]);
+    // What this client leaves in transit must reach no other.
+    rig.connect()
+        .send(&get(6_000_000, 6_000_000))
+        .read_head()
+        .unwrap();
+    let mut clients = [(); 3].map(|()| rig.connect());
+    for client in &mut clients {
+        client.send(&LENGTHS.map(|length| get(length, length)).concat());
+    }
+    for length in LENGTHS {
+        for client in &mut clients {
+            assert!(client.response().body == body(length), "{length}");
+        }
+    }
+    assert!(clients[0].send(&get(100_000, 100_001)).read().is_err());
+    // Bytes past the stated length are not the next response.
+    assert!(clients[1].send(&get(100_009, 100_000)).response().body == body(100_009)[..100_000]);
+    assert!(clients[1].send(&get(5, 5)).response().body == body(5));
+}

@@ -107,7 +107,17 @@ impl HttpTier {
                     ..spare.remove(index)
                 });
             }
-            let socket = listen(section, asked)?;
+            let own = self
+                .sockets
+                .iter()
+                .find(|bound| bound.asked.port() == asked.port());
+            let socket = listen(section, asked).map_err(|error| match own {
+                Some(own) => anyhow!(
+                    "[{section}] cannot listen on {asked} while `limiter run` holds {}\n  try: restart `limiter run`, which applies the file",
+                    own.asked
+                ),
+                None => error,
+            })?;
             Ok(Bound {
                 section,
                 asked,

@@ -1,10 +1,11 @@
 //! The two bodies of a proxied exchange. Both stream, and neither is ever held whole.
 
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
@@ -13,6 +14,9 @@ use hyper::body::Incoming;
 use super::link::{Link, Progress};
 use super::{Fault, Gateway};
 use crate::server::client_io::{Activity, LINGER, Streaming};
+
+/// Below this, copying a body costs less than the calls that spare the copy.
+const WORTH_SPLICING: u64 = 32 * 1024;
 
 /// A request's body on its way to the upstream; `None` if it has none.
 pub(super) struct Upload(pub Option<Sending>);
@@ -80,24 +84,74 @@ pub(super) async fn discard(mut body: Incoming) {
 
 /// A response's body on its way to the client. It carries the link, and then gives it back.
 pub(in crate::server) struct Download {
-    body: Incoming,
+    source: Source,
     link: Option<Box<Link>>,
     gateway: Rc<Gateway>,
     streaming: Streaming,
 }
 
+enum Source {
+    Hyper(Incoming),
+    /// What hyper had read, and then `unread` bytes that go through the conduit.
+    Socket {
+        read: VecDeque<Bytes>,
+        unread: u64,
+        reusable: bool,
+    },
+}
+
+/// What the exchange allows of a large body.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Splicing {
+    Never,
+    ThenClose,
+    ThenReuse,
+}
+
 impl Download {
     pub(super) fn new(
         body: Incoming,
-        link: Box<Link>,
+        splicing: Splicing,
+        mut link: Box<Link>,
         gateway: Rc<Gateway>,
         streaming: Streaming,
     ) -> Self {
         Self {
-            body,
+            source: Source::of(body, splicing, &mut link),
             link: Some(link),
             gateway,
             streaming,
+        }
+    }
+}
+
+impl Source {
+    fn of(mut body: Incoming, splicing: Splicing, link: &mut Link) -> Self {
+        let length = body.size_hint().exact().unwrap_or(0);
+        if length < WORTH_SPLICING || splicing == Splicing::Never {
+            return Self::Hyper(body);
+        }
+        // If hyper has met an error, the socket will show it again.
+        let (mut read, idle) = (VecDeque::new(), &mut Context::from_waker(Waker::noop()));
+        let mut rest = length;
+        while let Poll::Ready(Some(Ok(frame))) = Pin::new(&mut body).poll_frame(idle) {
+            let piece = frame.into_data().unwrap_or_default();
+            rest -= piece.len() as u64;
+            read.push_back(piece);
+        }
+        link.lay_bare();
+        let mut ahead = link
+            .bare
+            .as_mut()
+            .map(|bare| std::mem::take(&mut bare.1))
+            .unwrap_or_default();
+        let last = ahead.split_to(rest.min(ahead.len() as u64) as usize);
+        let unread = rest - last.len() as u64;
+        read.extend((!last.is_empty()).then_some(last));
+        Self::Socket {
+            read,
+            unread,
+            reusable: splicing == Splicing::ThenReuse && ahead.is_empty(),
         }
     }
 }
@@ -111,7 +165,7 @@ impl Body for Download {
         cx: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Fault>>> {
         let Self {
-            body,
+            source,
             link: Some(link),
             streaming,
             ..
@@ -119,23 +173,51 @@ impl Body for Download {
         else {
             return Poll::Ready(None);
         };
-        let frame = ready!(link.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx)))?;
+        let frame = match source {
+            Source::Hyper(body) => {
+                let frame = ready!(link.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx)))?;
+                frame.map(|frame| frame.map_err(|error| link.blame(error)))
+            }
+            Source::Socket { read, unread, .. } => match read.pop_front() {
+                Some(piece) => Some(Ok(Frame::data(piece))),
+                None if *unread == 0 => None,
+                None => {
+                    ready!(streaming.conduit().poll_empty(cx));
+                    let stand_in = ready!(link.poll_fill(cx, streaming.conduit(), *unread))?;
+                    *unread -= stand_in.len() as u64;
+                    Some(Ok(Frame::data(stand_in)))
+                }
+            },
+        };
         streaming.step();
-        Poll::Ready(frame.map(|frame| frame.map_err(|error| link.blame(error))))
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.size_hint().exact() == Some(0)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        match &self.source {
+            Source::Hyper(body) => body.size_hint(),
+            Source::Socket { read, unread, .. } => {
+                SizeHint::with_exact(read.iter().map(Bytes::len).sum::<usize>() as u64 + unread)
+            }
+        }
     }
 }
 
 impl Drop for Download {
     fn drop(&mut self) {
-        if let Some(link) = self.link.take() {
+        if let Some(mut link) = self.link.take() {
+            if let Source::Socket {
+                unread: 0,
+                reusable: true,
+                ..
+            } = self.source
+            {
+                link.resume();
+            }
             self.gateway.give_back(link);
         }
     }

@@ -24,6 +24,8 @@ pub(in crate::server) enum Fault {
     Unreachable(io::Error),
     #[error("no valid response: {0}")]
     BadResponse(hyper::Error),
+    #[error("its response broke off: {0}")]
+    BrokeOff(io::Error),
     #[error("it switched protocols unasked, or used an unknown transfer coding")]
     StrangeResponse,
     #[error("it was silent for `upstream_timeout`")]
@@ -50,7 +52,10 @@ impl Fault {
                 StatusCode::REQUEST_TIMEOUT,
                 "The rest of the request never came.",
             ),
-            Self::Unreachable(_) | Self::BadResponse(_) | Self::StrangeResponse => {
+            Self::Unreachable(_)
+            | Self::BadResponse(_)
+            | Self::BrokeOff(_)
+            | Self::StrangeResponse => {
                 (StatusCode::BAD_GATEWAY, "The application is not answering.")
             }
             Self::UpstreamStalled => (

@@ -8,7 +8,7 @@ use http::header::{
     PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
 };
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, Uri, Version};
 use smallvec::SmallVec;
 
 use super::Fault;
@@ -50,6 +50,11 @@ fn tokens<'a>(
 
 fn has_token(headers: &HeaderMap, name: &HeaderName, wanted: &[u8]) -> bool {
     tokens(headers, name).any(|token| token.eq_ignore_ascii_case(wanted))
+}
+
+/// Whether the upstream may close the connection after this response.
+pub(super) fn closes<B>(response: &Response<B>) -> bool {
+    response.version() != Version::HTTP_11 || has_token(response.headers(), &CONNECTION, b"close")
 }
 
 /// No other upgrade is passed on: after one to h2c, requests would pass the limits unseen.

@@ -14,6 +14,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use atomic_waker::AtomicWaker;
+use bytes::Bytes;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
@@ -23,15 +24,18 @@ use tokio::net::TcpStream;
 
 use super::bodies::Upload;
 use super::{BUFFER, Fault};
+use crate::server::conduit::Conduit;
 use crate::server::socket::Socket;
 use crate::server::stillness::Stillness;
 
-type Driver = Pin<Box<dyn Future<Output = hyper::Result<()>>>>;
+type Driver = http1::Connection<TokioIo<Socket>, Upload>;
 
 pub(super) struct Link {
     sender: SendRequest<Upload>,
-    /// `None` once the connection has ended.
+    /// `None` once hyper has let go of the socket.
     driver: Option<Driver>,
+    /// The socket then, and what hyper had read ahead.
+    pub bare: Option<(TcpStream, Bytes)>,
     relay: Arc<Relay>,
     waker: Waker,
     stillness: Stillness<u64>,
@@ -78,6 +82,14 @@ impl Wake for Relay {
     }
 }
 
+fn handshake(
+    stream: TcpStream,
+) -> impl Future<Output = hyper::Result<(SendRequest<Upload>, Driver)>> {
+    http1::Builder::new()
+        .max_buf_size(BUFFER)
+        .handshake(TokioIo::new(Socket(stream)))
+}
+
 impl Link {
     pub async fn connect(settings: &Proxy) -> Result<Box<Self>, Fault> {
         let connecting = TcpStream::connect(&settings.upstream.authority);
@@ -86,16 +98,13 @@ impl Link {
             .map_err(|_| Fault::UpstreamStalled)?
             .map_err(Fault::Unreachable)?;
         stream.set_nodelay(true).map_err(Fault::Unreachable)?;
-        let mut builder = http1::Builder::new();
-        let handshake = builder
-            .max_buf_size(BUFFER)
-            .handshake(TokioIo::new(Socket(stream)));
-        let (sender, connection) = handshake.await.map_err(Fault::BadResponse)?;
+        let (sender, driver) = handshake(stream).await.map_err(Fault::BadResponse)?;
         let relay = Arc::new(Relay::default());
         relay.wake_by_ref();
         Ok(Box::new(Self {
             sender,
-            driver: Some(Box::pin(connection.with_upgrades())),
+            driver: Some(driver),
+            bare: None,
             waker: relay.clone().into(),
             relay,
             stillness: Stillness::new(settings.client_timeout.min(settings.upstream_timeout)),
@@ -113,16 +122,51 @@ impl Link {
         if woken && let Some(driver) = &mut self.driver {
             self.relay.woken.store(false, Relaxed);
             // Its error, if any, also reaches the response or the body.
-            if driver
-                .as_mut()
+            if Pin::new(driver)
                 .poll(&mut Context::from_waker(&self.waker))
                 .is_ready()
             {
-                self.driver = None;
+                self.lay_bare();
             }
             return true;
         }
         false
+    }
+
+    /// Takes the socket from hyper.
+    pub fn lay_bare(&mut self) {
+        if let Some(parts) = self.driver.take().map(Driver::into_parts) {
+            self.bare = Some((parts.io.into_inner().0, parts.read_buf));
+        }
+    }
+
+    /// Gives hyper the bare socket again, at the end of a response.
+    pub fn resume(&mut self) {
+        // For HTTP/1 a handshake only sets up buffers, so it is ready at once.
+        if let Some((stream, _)) = self.bare.take()
+            && let Poll::Ready(Ok((sender, driver))) =
+                pin!(handshake(stream)).poll(&mut Context::from_waker(Waker::noop()))
+        {
+            (self.sender, self.driver) = (sender, Some(driver));
+            self.relay.woken.store(true, Relaxed);
+        }
+    }
+
+    /// Moves up to `most` bytes from the bare socket into an empty conduit.
+    pub fn poll_fill(
+        &mut self,
+        cx: &mut Context,
+        conduit: &Conduit,
+        most: u64,
+    ) -> Poll<Result<Bytes, Fault>> {
+        let (stream, _) = self.bare.as_ref().ok_or(Fault::StrangeResponse)?;
+        match conduit.poll_fill(&mut Context::from_waker(&self.waker), stream, most) {
+            Poll::Pending => self.wait(cx).map(Err),
+            Poll::Ready(filled) => {
+                self.progress.step();
+                Poll::Ready(filled.map_err(Fault::BrokeOff))
+            }
+        }
     }
 
     /// Whether it is open, and done with its last request.
@@ -147,14 +191,19 @@ impl Link {
                 break;
             }
         }
+        self.wait(cx).map(Err)
+    }
+
+    /// Has this task woken when the link is. Ready if it has waited too long.
+    fn wait(&mut self, cx: &Context) -> Poll<Fault> {
         self.relay.task.register(cx.waker());
         self.relay.waited_on.store(true, Relaxed);
         let progress = &self.progress;
         let own = &mut Context::from_waker(&self.waker);
         let still = self.stillness.poll(own, || progress.steps.get());
         match progress.awaits_client.get() {
-            true if still >= self.client_timeout => Poll::Ready(Err(Fault::ClientStalled)),
-            false if still >= self.upstream_timeout => Poll::Ready(Err(Fault::UpstreamStalled)),
+            true if still >= self.client_timeout => Poll::Ready(Fault::ClientStalled),
+            false if still >= self.upstream_timeout => Poll::Ready(Fault::UpstreamStalled),
             _ => Poll::Pending,
         }
     }

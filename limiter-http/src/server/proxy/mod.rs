@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 pub(super) use bodies::Download;
-use bodies::{Sending, Upload, discard};
+use bodies::{Sending, Splicing, Upload, discard};
 use fault::Fault;
 use headers::Peer;
 pub(super) use headers::{X_FORWARDED_HOST, is_plain_host};
@@ -26,6 +26,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use limiter_policy::http::Proxy;
 use link::Link;
+use tokio::io::AsyncWriteExt;
 
 use super::Common;
 use super::connection::Visit;
@@ -128,13 +129,21 @@ impl Gateway {
         if body.size_hint().lower() > self.settings.max_body {
             return Err(Fault::TooLarge);
         }
+        let version = head.version;
         let upgrade = head.extensions.remove::<OnUpgrade>();
         let upgrade = upgrade.filter(|_| headers::names_websocket(&head.headers));
         self.rewrite(visit, &mut head)?;
         if upgrade.is_some() {
             headers::name_websocket(&mut head.headers);
         }
+        // HTTP/2 frames every byte, and an upload may still be on its way when the response begins.
+        let is_plain = version != Version::HTTP_2 && body.is_end_stream();
         let (link, mut response) = self.exchange(visit, head, body).await?;
+        let splicing = match is_plain {
+            false => Splicing::Never,
+            true if headers::closes(&response) => Splicing::ThenClose,
+            true => Splicing::ThenReuse,
+        };
         let switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         let to_websocket = switched && headers::names_websocket(response.headers());
         headers::strip(response.headers_mut(), |_| false).map_err(|_| Fault::StrangeResponse)?;
@@ -143,14 +152,14 @@ impl Gateway {
             let client = upgrade
                 .filter(|_| to_websocket)
                 .ok_or(Fault::StrangeResponse)?;
-            let upstream = hyper::upgrade::on(&mut response);
-            tokio::task::spawn_local(tunnel(visit.clone(), client, upstream, link));
+            tokio::task::spawn_local(tunnel(visit.clone(), client, link));
             headers::name_websocket(response.headers_mut());
             return Ok(response.map(|_| ResponseBody::default()));
         }
         let streaming = visit.activity.stream();
-        Ok(response
-            .map(|body| ResponseBody::streamed(Download::new(body, link, self.clone(), streaming))))
+        Ok(response.map(|body| {
+            ResponseBody::streamed(Download::new(body, splicing, link, self.clone(), streaming))
+        }))
     }
 
     fn rewrite(&self, visit: &Visit, head: &mut Parts) -> Result<(), Fault> {
@@ -235,13 +244,15 @@ impl Gateway {
 }
 
 /// Joins the two ends of a WebSocket. Holding the visit makes a drain wait for it.
-async fn tunnel(_visit: Rc<Visit>, client: OnUpgrade, upstream: OnUpgrade, mut link: Box<Link>) {
-    let mut upstream = std::pin::pin!(upstream);
-    let upstream = std::future::poll_fn(|cx| link.drive(cx, |cx| upstream.as_mut().poll(cx)));
-    if let (Ok(Ok(upstream)), Ok(client)) = (upstream.await, client.await) {
-        drop(link);
-        let (mut client, mut upstream) = (TokioIo::new(client), TokioIo::new(upstream));
-        // Either end may go at any time, and there is nobody left to tell.
-        let _ = tokio::io::copy_bidirectional(&mut client, &mut upstream).await;
-    }
+async fn tunnel(_visit: Rc<Visit>, client: OnUpgrade, mut link: Box<Link>) -> Option<()> {
+    link.lay_bare();
+    let (mut upstream, early) = link.bare.take()?;
+    drop(link);
+    let mut client = TokioIo::new(client.await.ok()?);
+    // Either end may go at any time, and there is nobody left to tell.
+    client.write_all(&early).await.ok()?;
+    tokio::io::copy_bidirectional(&mut client, &mut upstream)
+        .await
+        .ok()
+        .map(drop)
 }
