@@ -54,6 +54,7 @@ impl Rig {
         self.lab.write(&file, configuration);
         let process = command
             .arg(self.lab.path(&file))
+            .stdout(Stdio::null())
             .stderr(Stdio::null())
             .background();
         let connect = || TcpStream::connect(("127.0.0.1", port)).is_ok();

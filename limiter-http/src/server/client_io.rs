@@ -178,8 +178,8 @@ impl AsyncWrite for ClientIo {
     ) -> Poll<io::Result<usize>> {
         let written = match slices.iter().position(|slice| is_stand_in(slice)) {
             Some(0) => self.activity.conduit.poll_send(cx, &self.stream.0),
-            real => Pin::new(&mut self.stream)
-                .poll_write_vectored(cx, &slices[..real.unwrap_or(slices.len())]),
+            Some(real) => self.stream.poll_write_before_more(cx, &slices[..real]),
+            None => Pin::new(&mut self.stream).poll_write_vectored(cx, slices),
         };
         self.activity
             .write_blocked

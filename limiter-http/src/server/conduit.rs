@@ -114,23 +114,17 @@ impl Conduit {
     pub fn poll_send(&self, cx: &mut Context, to: &TcpStream) -> Poll<io::Result<usize>> {
         let mut held = self.load();
         let load = held.as_mut().ok_or(io::ErrorKind::InvalidInput)?;
-        let sent = loop {
-            ready!(to.poll_write_ready(cx))?;
-            let send = || {
-                Ok(splice(
-                    &load.pipe.exit,
-                    None,
-                    to,
-                    None,
-                    load.bytes,
-                    SpliceFlags::NONBLOCK,
-                )?)
-            };
-            match to.try_io(Interest::WRITABLE, send) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                sent => break sent?,
-            }
+        let send = || {
+            splice(
+                &load.pipe.exit,
+                None,
+                to,
+                None,
+                load.bytes,
+                SpliceFlags::NONBLOCK,
+            )
         };
+        let sent = ready!(super::socket::poll_send(to, cx, send))?;
         load.bytes -= sent;
         if let Some(emptied) = held.take_if(|load| load.bytes == 0) {
             emptied.pipe.give_back();

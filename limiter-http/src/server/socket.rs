@@ -3,15 +3,45 @@
 use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use rustix::net::{SendFlags, sendmsg};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 /// Up to here, copying the pieces together costs less than `writev`'s way through the file layer.
 const WORTH_JOINING: usize = 8 * 1024;
 
 pub(super) struct Socket(pub TcpStream);
+
+impl Socket {
+    /// Writes bytes that more will follow at once, so that both leave in the same segments.
+    pub fn poll_write_before_more(
+        &self,
+        cx: &mut Context,
+        slices: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        let flags = SendFlags::MORE | SendFlags::NOSIGNAL;
+        poll_send(&self.0, cx, || {
+            sendmsg(&self.0, slices, &mut Default::default(), flags)
+        })
+    }
+}
+
+/// Makes a call that writes to `stream`, once it would not block.
+pub(super) fn poll_send(
+    stream: &TcpStream,
+    cx: &mut Context,
+    send: impl Fn() -> rustix::io::Result<usize>,
+) -> Poll<io::Result<usize>> {
+    loop {
+        ready!(stream.poll_write_ready(cx))?;
+        match stream.try_io(Interest::WRITABLE, || Ok(send()?)) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            sent => return Poll::Ready(sent),
+        }
+    }
+}
 
 impl AsyncRead for Socket {
     fn poll_read(
