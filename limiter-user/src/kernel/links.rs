@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::pins::INGRESS;
 use super::{Kernel, Pins, Programs, egress, syscall};
-use crate::net::{Device, fitness, xdp};
+use crate::net::{Device, devices, fitness, xdp};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Attached {
@@ -88,6 +88,18 @@ impl Links<'_> {
             bail!(
                 "another XDP program holds {name}: `{other}` (id {id}), and limiter never replaces \
                  one\n  try: {help}"
+            );
+        }
+        if let Some(index) = device.controller
+            && let Some(Device {
+                name: upper,
+                xdp: Some(_),
+                ..
+            }) = devices()?.iter().find(|it| it.index == index)
+        {
+            bail!(
+                "{name} is part of {upper}, whose XDP program covers it already\n  \
+                 try: leave {name} out, or take the program off {upper} first"
             );
         }
         egress::check(device)

@@ -7,6 +7,13 @@ use crate::support::{PORT, assert_mentions, passed};
 
 const LIMIT: &str = "--rate 1/h --burst 5";
 
+/// What `doctor` prints of an interface that it must find fault with.
+fn problems(lab: &Lab, interface: &str) -> String {
+    let report = lab.command("doctor").arg(interface).output().unwrap();
+    assert_eq!(report.status.code(), Some(1));
+    String::from_utf8(report.stdout).unwrap()
+}
+
 /// Puts `eth0` in a bond, which takes over its address.
 fn bond(lab: &Lab, mode: &str) {
     lab.host.sh(&format!(
@@ -72,12 +79,7 @@ fn a_tun_device_is_refused() {
         &lab.command("attach tun0").fails_with(1),
         &["tun0", "bare IP", "try:"],
     );
-    let report = lab.command("doctor tun0").output().unwrap();
-    assert_eq!(report.status.code(), Some(1));
-    assert_mentions(
-        &String::from_utf8_lossy(&report.stdout),
-        &["PROBLEM", "bare IP"],
-    );
+    assert_mentions(&problems(&lab, "tun0"), &["PROBLEM", "bare IP"]);
 }
 
 #[test]
@@ -134,10 +136,8 @@ fn doctor_names_the_program_that_holds_an_interface() {
     assert!(!lab.host.sh("ip link show eth0").contains("xdp"));
 
     lab.limiter("attach eth0 --pin-dir /sys/fs/bpf/other");
-    let report = lab.command("doctor eth0").output().unwrap();
-    assert_eq!(report.status.code(), Some(1));
     assert_mentions(
-        &String::from_utf8_lossy(&report.stdout),
+        &problems(&lab, "eth0"),
         &["another XDP program holds eth0", "--pin-dir"],
     );
 }

@@ -15,16 +15,17 @@ use crate::support::{PORT, assert_mentions, drain, passed, quota};
 fn another_build(lab: &Lab) -> PathBuf {
     let object = include_bytes!("../../../limiter-user/bpf/limiter.o");
     let mut binary = fs::read(limiter_binary()).unwrap();
-    // The header's first twenty bytes end with the machine, which is BPF in no other.
-    let start = binary.windows(20).position(|it| it == &object[..20]);
-    binary[start.expect("the object is in the binary") + 15] ^= 1;
+    // The object is aligned, and its first twenty bytes end with the machine, which is BPF.
+    let place = binary
+        .chunks_mut(32)
+        .find(|it| it.starts_with(&object[..20]));
+    place.expect("the object is in the binary")[15] ^= 1;
     lab.write("patched", binary);
     // A file that this process wrote may still be open in a child that another test is starting.
-    let mut install = Command::new("install");
-    install
-        .current_dir(lab.path(""))
-        .args(["patched", "another-build"])
-        .succeeds();
+    let folder = lab.path("").display().to_string();
+    lab.host.sh(&format!(
+        "cd {folder}; cp patched another-build; chmod +x another-build"
+    ));
     lab.path("another-build")
 }
 
