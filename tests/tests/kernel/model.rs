@@ -12,7 +12,8 @@ use limiter_tests::{Lab, Packet, Tcp};
 
 use crate::support::rule;
 
-const PORTS: [u16; 4] = [53, 80, 443, 40000];
+/// None is ephemeral: those are treated by the time since the attach, which the model has not.
+const PORTS: [u16; 4] = [53, 80, 443, 8080];
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
