@@ -16,10 +16,9 @@ fn another_build(lab: &Lab) -> PathBuf {
     let object = include_bytes!("../../../limiter-user/bpf/limiter.o");
     let mut binary = fs::read(limiter_binary()).unwrap();
     // The object is aligned, and its first twenty bytes end with the machine, which is BPF.
-    let place = binary
-        .chunks_mut(32)
-        .find(|it| it.starts_with(&object[..20]));
-    place.expect("the object is in the binary")[15] ^= 1;
+    let mut starts = (0..binary.len()).step_by(4);
+    let start = starts.find(|&it| binary[it..].starts_with(&object[..20]));
+    binary[start.expect("the object is in the binary") + 15] ^= 1;
     lab.write("patched", binary);
     // A file that this process wrote may still be open in a child that another test is starting.
     let folder = lab.path("").display().to_string();

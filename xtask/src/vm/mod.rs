@@ -29,6 +29,8 @@ mount -t proc proc /proc
 mount -t sysfs sys /sys
 mount -t bpf bpf /sys/fs/bpf
 ip link set lo up
+# Debian's fq_codel reorders flows, and drops frames whenever the emulated CPU stalls.
+echo pfifo_fast >/proc/sys/net/core/default_qdisc
 modprobe -a virtio_pci virtio_blk virtio_net
 mount -t ext4 /dev/vda /mnt/disk 2>/dev/null ||
     { mke2fs /dev/vda >/dev/null && mount -t ext4 /dev/vda /mnt/disk; }
