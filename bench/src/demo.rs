@@ -16,6 +16,7 @@ pub fn run() -> Result<()> {
     flood_beside_polite_client(&lab)?;
     show(&lab, "detach");
     crate::http::demo::run(&lab)?;
+    crate::http::ban_demo::run(&lab)?;
     println!("\nThe namespaces end with this program, so nothing is left behind.");
     Ok(())
 }

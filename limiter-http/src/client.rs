@@ -6,6 +6,9 @@ use http::HeaderMap;
 use http::header::{FORWARDED, HeaderName};
 use limiter_policy::AddressSet;
 use limiter_policy::http::ClientAddress;
+use smallvec::SmallVec;
+
+use crate::RequestView;
 
 pub(crate) const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
@@ -59,23 +62,47 @@ impl Trust {
         peer: IpAddr,
         lines: impl DoubleEndedIterator<Item = &'a [u8]>,
     ) -> IpAddr {
-        let read = if name == FORWARDED {
-            forwarded_for
-        } else {
-            address
-        };
-        let entries = lines
-            .rev()
-            .flat_map(|line| line.rsplit(|&byte| byte == b','));
-        let mut hops = entries.filter(|entry| !entry.trim_ascii().is_empty());
-        let mut client = peer;
-        while self.trusts(client)
-            && let Some(hop) = hops.next().and_then(read)
-        {
-            client = hop;
-        }
-        client
+        first_hop_past(|hop| self.trusts(hop), name, peer, lines)
     }
+
+    /// Whether the client's own packets arrive at this host, so that XDP can refuse them: it came
+    /// through no proxy, or only through some on this host.
+    pub(crate) fn is_direct(&self, request: &impl RequestView) -> bool {
+        let is_local = |address: IpAddr| address.to_canonical().is_loopback();
+        let (client, mut nearest) = (request.client(), request.socket_peer());
+        if let Some(name) = self.header().filter(|_| is_local(nearest)) {
+            let lines: SmallVec<[_; 2]> = request.header(name).collect();
+            nearest = first_hop_past(is_local, name, nearest, lines.into_iter());
+        }
+        // A proxy on this host may also name the client in a PROXY header.
+        (nearest == client || is_local(nearest)) && !is_local(client) && !self.trusts(client)
+    }
+}
+
+/// Walks from `peer` towards the client, for as long as `is_passed` holds.
+#[inline]
+fn first_hop_past<'a>(
+    is_passed: impl Fn(IpAddr) -> bool,
+    name: &HeaderName,
+    peer: IpAddr,
+    lines: impl DoubleEndedIterator<Item = &'a [u8]>,
+) -> IpAddr {
+    let read = if name == FORWARDED {
+        forwarded_for
+    } else {
+        address
+    };
+    let entries = lines
+        .rev()
+        .flat_map(|line| line.rsplit(|&byte| byte == b','));
+    let mut hops = entries.filter(|entry| !entry.trim_ascii().is_empty());
+    let mut client = peer;
+    while is_passed(client)
+        && let Some(hop) = hops.next().and_then(read)
+    {
+        client = hop;
+    }
+    client
 }
 
 /// The `for` of one element of `Forwarded` (RFC 7239).

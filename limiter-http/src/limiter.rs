@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use arc_swap::ArcSwap;
 use limiter_policy::{ListError, Lists, Policy, PolicyError};
 
+use crate::escalation::Docket;
 use crate::sample::Sampler;
 use crate::{Clock, Engine, Observer, Overrides, Sample, TableError};
 
@@ -28,6 +29,7 @@ pub(crate) struct Shared {
     pub clock: Clock,
     pub sampler: Sampler,
     pub observer: OnceLock<Arc<dyn Observer>>,
+    pub docket: Docket,
     /// Keeps two changes at once from losing one.
     changing: Mutex<()>,
 }
@@ -55,6 +57,7 @@ impl Limiter {
             clock,
             sampler: Sampler::default(),
             observer: OnceLock::new(),
+            docket: Docket::default(),
             changing: Mutex::new(()),
         })))
     }
@@ -79,6 +82,7 @@ impl Limiter {
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
         let engine = Engine::clone(&self.engine()).with_overrides(overrides);
+        self.engine().bans().settle(&engine, &self.0.docket);
         self.0.engine.store(Arc::new(engine));
     }
 

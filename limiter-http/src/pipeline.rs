@@ -4,7 +4,8 @@ use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response, StatusCode};
+use http::header::CONNECTION;
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use limiter_common::bucket::Ticks;
 use limiter_common::rate::Cost;
 
@@ -28,6 +29,8 @@ static DENIED: LazyLock<Notice> = LazyLock::new(|| {
 #[derive(Clone)]
 pub struct Origin {
     pub(crate) peer: IpAddr,
+    /// Differs from `peer` if a PROXY header named that.
+    pub(crate) socket_peer: IpAddr,
     pub(crate) key: Option<Vec<u8>>,
     pub(crate) cost: Option<Cost>,
 }
@@ -37,6 +40,7 @@ impl Origin {
     pub fn new(peer: IpAddr) -> Self {
         Self {
             peer,
+            socket_peer: peer,
             key: None,
             cost: None,
         }
@@ -61,6 +65,7 @@ impl Origin {
 pub(crate) struct Ruling {
     engine: Arc<Engine>,
     decision: Decision,
+    client: IpAddr,
     pub at: Moment,
 }
 
@@ -84,7 +89,12 @@ impl Limiter {
             client: engine.trust().client(origin.peer, &head.headers),
         };
         let mut ruling = self.rule_on(engine, &arrival).await;
-        if let Some(refusal) = ruling.refusal(|| Format::accepted(&head.headers)) {
+        if let Some(mut refusal) = ruling.refusal(|| Format::accepted(&head.headers)) {
+            if ruling.hangs_up_on(origin.peer) {
+                refusal
+                    .headers_mut()
+                    .insert(CONNECTION, HeaderValue::from_static("close"));
+            }
             return Ok(refusal.map(ResponseBody::whole));
         }
         let mut response = next(Request::from_parts(head, body)).await?;
@@ -128,9 +138,11 @@ impl Limiter {
         if let Some(observer) = self.0.observer.get() {
             crate::observer::offer(&**observer, request, decision.listing, at);
         }
+        self.0.docket.note(&engine, request, &decision, at);
         Ruling {
             engine,
             decision,
+            client: request.client(),
             at,
         }
     }
@@ -174,6 +186,9 @@ impl Ruling {
         if self.decision.listing == Listing::Denied {
             return Some(DENIED.response(format(), None));
         }
+        if self.decision.listing == Listing::Banned {
+            return self.engine.bans().refusal(self.client, format(), self.at);
+        }
         let claim = self.decision.refusing()?;
         let words = &self.engine.rules()[claim.rule].words;
         let format = format();
@@ -183,6 +198,11 @@ impl Ruling {
         };
         self.write_quota(response.headers_mut());
         Some(response)
+    }
+
+    /// A banned caller's own connection is closed, so that XDP meets its next request.
+    pub fn hangs_up_on(&self, peer: IpAddr) -> bool {
+        self.decision.listing == Listing::Banned && self.client == peer
     }
 
     pub fn write_quota(&self, headers: &mut HeaderMap) {

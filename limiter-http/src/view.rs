@@ -15,6 +15,11 @@ pub trait RequestView {
     /// The client, after any trusted proxies.
     fn client(&self) -> IpAddr;
 
+    /// The other end of the connection, whatever any header says.
+    fn socket_peer(&self) -> IpAddr {
+        self.client()
+    }
+
     fn method(&self) -> &[u8] {
         b""
     }
@@ -74,6 +79,10 @@ pub(crate) struct Arrival<'a> {
 impl RequestView for Arrival<'_> {
     fn client(&self) -> IpAddr {
         self.client
+    }
+
+    fn socket_peer(&self) -> IpAddr {
+        self.origin.socket_peer
     }
 
     fn method(&self) -> &[u8] {

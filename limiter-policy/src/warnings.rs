@@ -80,6 +80,7 @@ impl Policy {
             warnings.extend(self.shares_with_ssh(rule));
         }
         warnings.extend(self.http_warnings());
+        warnings.extend(self.escalation_warning(lists));
         warnings.extend(self.unused_lists.iter().map(|name| {
             Warning::new(
                 "unused-list",

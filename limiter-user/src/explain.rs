@@ -48,6 +48,8 @@ pub enum Standing {
     Denied,
     /// Denied, but only observed.
     WouldDeny,
+    /// Refused on the HTTP ports, for having ignored refusals.
+    Banned,
     Ruled,
 }
 
@@ -108,8 +110,14 @@ impl Explanation {
         }
 
         let observes = explanation.observes || policy.mode == Mode::Observe;
+        let is_banned = setting.ban_on(address).is_some() && !explanation.trusted_proxy;
+        if is_banned && explanation.standing == Standing::Ruled {
+            explanation.standing = Standing::Banned;
+        }
         match explanation.standing {
-            Standing::Denied if observes => explanation.standing = Standing::WouldDeny,
+            Standing::Denied | Standing::Banned if observes => {
+                explanation.standing = Standing::WouldDeny
+            }
             Standing::Allowed | Standing::Denied => explanation.rules.clear(),
             _ => {}
         }

@@ -90,7 +90,7 @@ impl From<limiter_http::Sample> for Sighting {
         use limiter_http::Verdict::{Refused, WouldRefuse};
         let caller = sample.rule.as_ref().map(|rule| rule.caller.to_string());
         let (verdict, rule) = match (sample.listing, sample.rule) {
-            (Listing::Denied, _) => (Verdict::Refused, Some(DENIED.to_owned())),
+            (Listing::Denied | Listing::Banned, _) => (Verdict::Refused, Some(DENIED.to_owned())),
             (_, Some(rule)) if rule.verdict == Refused => (Verdict::Refused, Some(rule.name)),
             (Listing::WouldDeny, _) => (Verdict::WouldRefuse, Some(DENIED.to_owned())),
             (_, Some(rule)) if rule.verdict == WouldRefuse => {

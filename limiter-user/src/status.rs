@@ -38,6 +38,8 @@ pub struct Status {
     /// All the kernel's tables together.
     pub memory_bytes: u64,
     pub live_entries: usize,
+    /// How many of those are bans.
+    pub bans: usize,
     /// The panic switch.
     pub observes: bool,
     pub undone_in_seconds: Option<u64>,
@@ -127,6 +129,7 @@ impl Status {
         let setting = state.in_force();
         let mut status = Self {
             live_entries: setting.live.len(),
+            bans: setting.bans().count(),
             observes: setting.observe,
             undone_in_seconds: state.undone_in_seconds(),
             drift: drift(state, pins)?,

@@ -1,6 +1,7 @@
 //! `cargo xtask`: everything a developer runs, with whatever it needs set up on the way.
 
 mod bench;
+mod debian;
 mod dist;
 mod ebpf;
 mod packages;

@@ -67,6 +67,7 @@ fn on_host(arguments: &str, limiter: &Path, filters: &[String]) -> Result<()> {
         .arg("--")
         .args(filters)
         .env("LIMITER_BINARY", limiter)
+        .env("LIMITER_FAIL2BAN", crate::debian::fail2ban()?)
         .env("PATH", tools::path_with_traefik()?)
         .run()
 }

@@ -13,6 +13,7 @@ pub struct Tool(pub &'static str, &'static str);
 
 /// What the lab runs. These are also carried into the VM, with their libraries.
 pub const LAB: &[Tool] = &[
+    Tool("chrt", "util-linux"),
     Tool("curl", "curl"),
     Tool("ethtool", "ethtool"),
     Tool("ip", "iproute2"),
@@ -31,6 +32,8 @@ pub const TESTS: &[Tool] = &[
     Tool("chromium", "chromium"),
     Tool("caddy", "caddy"),
     Tool("faketime", "faketime"),
+    // Runs fail2ban.
+    Tool("/usr/bin/python3", "python3"),
     Tool("nginx", "nginx-light"),
     Tool("python3", "python3"),
     Tool("wrk", "wrk"),

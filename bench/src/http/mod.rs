@@ -1,5 +1,6 @@
 //! The HTTP tier, beside the governor crate, nginx and HAProxy.
 
+pub mod ban_demo;
 mod decisions;
 pub mod demo;
 mod from_xdp;

@@ -167,6 +167,15 @@ impl Counters {
         }
     }
 
+    /// Drops all that is kept of the caller.
+    pub(crate) fn forget(&self, caller: Caller) {
+        let hash = self.hasher.hash_one(caller);
+        while let visit = self.table.visit(hash)
+            && let Some(way) = visit.own_way()
+            && !visit.write(way, |slot| slot.set_clear_at(Ticks(0)))
+        {}
+    }
+
     /// What is left of `reading` once `charged` is taken.
     pub fn quota(&self, reading: &Reading, charged: Cost) -> Quota {
         let Method::Bucket(pace) = &self.method else {

@@ -23,6 +23,8 @@ pub enum Listing {
     Denied,
     /// Denied, but only observed.
     WouldDeny,
+    /// Refused for a while, for having ignored refusals.
+    Banned,
 }
 
 /// What one rule asks of a request, and how that went.
@@ -66,7 +68,7 @@ impl Claim {
 impl Decision {
     #[inline]
     pub fn is_refused(&self) -> bool {
-        self.listing == Listing::Denied || self.refusing().is_some()
+        matches!(self.listing, Listing::Denied | Listing::Banned) || self.refusing().is_some()
     }
 
     /// Of the rules that refuse, the one with the longest wait: after it, all of them admit.

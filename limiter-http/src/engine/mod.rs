@@ -19,7 +19,7 @@ use rule::Subject;
 pub use tally::Counts;
 use tally::Tally;
 
-use crate::{Moment, Reading, RequestView, Trust};
+use crate::{Bans, Moment, Reading, RequestView, Trust};
 
 #[derive(Debug, thiserror::Error)]
 #[error("there is no memory for the table of the rule `{rule}`\n  try: lower its `callers`")]
@@ -33,6 +33,7 @@ pub struct TableError {
 pub struct Overrides {
     pub allow: AddressSet,
     pub deny: AddressSet,
+    pub bans: Bans,
     /// Replaces the mode of the policy and of every rule.
     pub mode: Option<Mode>,
 }
@@ -108,7 +109,7 @@ impl Engine {
     #[must_use]
     pub fn with_overrides(mut self, overrides: Overrides) -> Self {
         let sets = [&self.allow, &self.deny, &overrides.allow, &overrides.deny];
-        self.lists_nobody = sets.iter().all(|set| set.is_empty());
+        self.lists_nobody = sets.iter().all(|set| set.is_empty()) && overrides.bans.is_empty();
         Self { overrides, ..self }
     }
 
@@ -119,6 +120,10 @@ impl Engine {
 
     pub fn trust(&self) -> &Trust {
         &self.trust
+    }
+
+    pub(crate) fn bans(&self) -> &Bans {
+        &self.overrides.bans
     }
 
     /// How many requests `allow` admitted, and `deny` refused or would have.
@@ -143,14 +148,18 @@ impl Engine {
     }
 
     fn look_up(&self, client: IpAddr) -> Listing {
-        if self.allow.contains(client) || self.overrides.allow.contains(client) {
-            Listing::Allowed
-        } else if !self.deny.contains(client) && !self.overrides.deny.contains(client) {
-            Listing::Unlisted
-        } else if self.overrides.mode.unwrap_or(self.mode) == Mode::Enforce {
+        let refused = if self.allow.contains(client) || self.overrides.allow.contains(client) {
+            return Listing::Allowed;
+        } else if self.deny.contains(client) || self.overrides.deny.contains(client) {
             Listing::Denied
+        } else if self.bans().on(client).is_some() && !self.trust.trusts(client) {
+            Listing::Banned
         } else {
-            Listing::WouldDeny
+            return Listing::Unlisted;
+        };
+        match self.overrides.mode.unwrap_or(self.mode) {
+            Mode::Enforce => refused,
+            Mode::Observe => Listing::WouldDeny,
         }
     }
 
@@ -169,7 +178,10 @@ impl Engine {
         let claims = &mut decision.claims;
         claims.clear();
         decision.listing = self.listing(request.client());
-        if matches!(decision.listing, Listing::Allowed | Listing::Denied) {
+        if matches!(
+            decision.listing,
+            Listing::Allowed | Listing::Denied | Listing::Banned
+        ) {
             return;
         }
         let subject = Subject::new(request);
@@ -275,7 +287,7 @@ impl Engine {
         match decision.listing {
             Listing::Unlisted => {}
             Listing::Allowed => self.listings.add(Verdict::Admitted),
-            Listing::Denied => self.listings.add(Verdict::Refused),
+            Listing::Denied | Listing::Banned => self.listings.add(Verdict::Refused),
             Listing::WouldDeny => self.listings.add(Verdict::WouldRefuse),
         }
         for claim in &decision.claims {

@@ -14,6 +14,7 @@ use limiter_policy::{AddressSet, Lists, Mode, Prefix};
 use super::keys::{Listed, Place};
 use super::patterns::Patterns;
 use super::tally::{Counts, Tally};
+use crate::escalation::Refusals;
 use crate::refusal::RuleWords;
 use crate::{Caller, Counters, RequestView};
 
@@ -58,6 +59,7 @@ pub struct Rule {
     pub(super) tally: Arc<Tally>,
     spec: Box<HttpRule>,
     pub(crate) words: Box<RuleWords>,
+    pub(crate) refusals: Option<Arc<Refusals>>,
 }
 
 struct Details {
@@ -88,6 +90,10 @@ impl Rule {
             tally: earlier.map(|rule| rule.tally.clone()).unwrap_or_default(),
             words: Box::new(RuleWords::new(spec, lists.page(&spec.name))),
             spec: Box::new(spec.clone()),
+            refusals: match earlier {
+                Some(earlier) if *earlier.spec == *spec => earlier.refusals.clone(),
+                _ => Refusals::of(spec)?,
+            },
         })
     }
 

@@ -28,6 +28,7 @@ pub(crate) fn whole_seconds(wait: Duration) -> u64 {
 }
 
 /// A status and a sentence, ready to be given as a page, as problem+json or as text.
+#[derive(Debug)]
 pub struct Notice {
     status: StatusCode,
     sentence: String,
@@ -37,7 +38,7 @@ pub struct Notice {
     kept: OnceLock<Box<[[OnceLock<Answer>; 3]]>>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct Answer {
     body: Bytes,
     retry_after: Option<HeaderValue>,

@@ -42,6 +42,7 @@ pub(super) struct Visit {
     pub seat: Seat,
     /// The other end, or the client that its PROXY header names.
     pub peer: IpAddr,
+    pub socket_peer: IpAddr,
     pub peer_text: OnceCell<HeaderValue>,
     /// The last request had no body, and was refused.
     pub refused: Cell<bool>,
@@ -98,6 +99,7 @@ pub(super) async fn serve(seat: Seat, stream: TcpStream, peer: IpAddr) {
     let visit = Rc::new(Visit {
         seat,
         peer: named.unwrap_or(peer),
+        socket_peer: peer,
         peer_text: OnceCell::new(),
         refused: Cell::new(false),
         activity: Arc::default(),

@@ -27,6 +27,7 @@ static UNKNOWN: LazyLock<Notice> = LazyLock::new(|| {
 struct Described<'a> {
     head: &'a Parts,
     client: IpAddr,
+    peer: IpAddr,
 }
 
 impl Described<'_> {
@@ -39,6 +40,10 @@ impl Described<'_> {
 impl RequestView for Described<'_> {
     fn client(&self) -> IpAddr {
         self.client
+    }
+
+    fn socket_peer(&self) -> IpAddr {
+        self.peer
     }
 
     fn method(&self) -> &[u8] {
@@ -76,6 +81,7 @@ pub(super) async fn answer(limiter: &Limiter, peer: IpAddr, head: Parts) -> Resp
         .filter(|name| head.headers.contains_key(*name));
     let request = Described {
         head: &head,
+        peer,
         client: trust.client_by(named_in.unwrap_or(&usual), peer, &head.headers),
     };
     let ruling = limiter.rule_on(engine, &request).await;

@@ -31,6 +31,7 @@ struct Plain<'a> {
     target: &'a str,
     headers: &'a [Header<'a>],
     client: IpAddr,
+    peer: IpAddr,
 }
 
 impl Plain<'_> {
@@ -66,6 +67,10 @@ impl Plain<'_> {
 impl RequestView for Plain<'_> {
     fn client(&self) -> IpAddr {
         self.client
+    }
+
+    fn socket_peer(&self) -> IpAddr {
+        self.peer
     }
 
     fn method(&self) -> &[u8] {
@@ -118,6 +123,7 @@ fn refuse(visit: &Visit, input: &[u8], reply: &mut Vec<u8>) -> Option<(usize, bo
         target: parsed.path?,
         headers: parsed.headers,
         client: visit.peer,
+        peer: visit.socket_peer,
     };
     let site = &visit.seat.0;
     let keeps_alive = request.keeps_alive()? && !site.closing.get();
@@ -130,6 +136,7 @@ fn refuse(visit: &Visit, input: &[u8], reply: &mut Vec<u8>) -> Option<(usize, bo
     }
     let ruling = limiter.refuse_outright(engine, &request)?;
     let refusal = ruling.refusal(|| Format::among(request.header(&ACCEPT)))?;
+    let keeps_alive = keeps_alive && !ruling.hangs_up_on(visit.peer);
     write_head(&refusal, ruling.at.utc_nanos, keeps_alive, reply);
     if request.method != "HEAD" {
         reply.extend_from_slice(refusal.body());

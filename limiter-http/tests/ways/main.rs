@@ -3,6 +3,7 @@
 #![cfg(feature = "server")]
 
 mod cases;
+mod escalation;
 mod like_nginx;
 mod proxy;
 mod refusals;

@@ -31,6 +31,7 @@ pub struct HttpRule {
     /// If not empty, a response with any other status is refunded.
     pub count_status: Vec<u16>,
     pub wording: Wording,
+    pub escalate: Option<super::Escalation>,
 }
 
 impl HttpRule {

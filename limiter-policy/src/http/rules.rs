@@ -23,7 +23,8 @@ const NARROWING_KEYS: [&str; 6] = [
     "keys",
     "count_status",
 ];
-const OTHER_KEYS: [&str; 8] = [
+const OTHER_KEYS: [&str; 9] = [
+    "escalate",
     "except_paths",
     "except_keys",
     "algorithm",
@@ -84,6 +85,7 @@ fn http_rule(root: &Section, rule: &Section, scope: &mut Scope) -> Parsed<HttpRu
         algorithm,
         count_status: rule.each("count_status", |field| field.integer(100..=599))?,
         wording: wording(rule)?,
+        escalate: rule.optional("escalate", |it| super::escalate::escalation(root, it))?,
     })
 }
 

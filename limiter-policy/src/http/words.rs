@@ -2,7 +2,7 @@
 
 use limiter_common::rate::{Rate, Unit};
 
-use super::{Algorithm, ClientAddress, HttpRule, KeyLists, KeySource};
+use super::{Algorithm, ClientAddress, Escalation, HttpRule, KeyLists, KeySource};
 use crate::describe::{amount_in_words, per_in_words, sources_in_words};
 use crate::text::{counted, printable, series};
 use crate::{Mode, Per, Policy, Warning, rate_in_words};
@@ -33,7 +33,12 @@ impl HttpRule {
         let costs = self.costs.iter();
         let costs = costs.map(|(path, cost)| format!("; {} costs {}", printable(path), cost.0));
         let (requests, costs) = (self.requests_in_words(), costs.collect::<String>());
+        let bans = self
+            .escalate
+            .as_ref()
+            .filter(|_| self.mode == Mode::Enforce);
         format!("{who} may send {amount}, counting {requests}{costs}; the excess {excess}.")
+            + &bans.map(Escalation::in_words).unwrap_or_default()
     }
 
     fn requests_in_words(&self) -> String {

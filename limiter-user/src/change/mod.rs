@@ -4,6 +4,7 @@
 mod attachments;
 mod drift;
 mod guards;
+mod live;
 mod reconcile;
 mod upkeep;
 

@@ -3,23 +3,17 @@
 //! Whatever can fail comes first. Then the files are renamed and the kernel's generation is stored,
 //! in one step. An interface that a kill leaves attached on either side of that step meets no rule.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
-use ipnet::IpNet;
-use jiff::Timestamp;
-use limiter_common::bucket::Ticks;
 use limiter_common::generation::{MAX_SPARED, Selection, Side};
-use limiter_common::standing::Live;
-use limiter_policy::compile::{compile, live_tree};
+use limiter_policy::compile::compile;
 
 use super::attachments::{Attachments, Interfaces};
-use super::{Change, Outcome, guards};
+use super::{Change, Outcome, guards, live};
 use crate::clock::monotonic;
 use crate::daemon::control::{self, Request};
 use crate::kernel::{Kernel, Links, Stage};
 use crate::net::devices;
-use crate::state::{Applied, Entry, Setting, StagedFile, State, Treatment};
+use crate::state::{Applied, Setting, StagedFile, State};
 
 /// A new policy file is for anyone to read, as `check` and `replay` need no root.
 const PUBLIC: u32 = 0o644;
@@ -176,26 +170,8 @@ impl Change<'_> {
         })?;
         let mut live_slot = None;
         if !setting.live.is_empty() {
-            let clocks = (Timestamp::now(), monotonic());
-            let entries = setting
-                .live
-                .iter()
-                .map(|entry| live(entry, stage.kernel(), clocks));
-            live_slot = Some(stage.live(&live_tree(entries.collect(), &[]))?);
+            live_slot = Some(stage.live(&live::tree(setting, stage.kernel()))?);
         }
         Ok(Selection::new(Some(rule_slot), live_slot).observing(setting.observe))
     }
-}
-
-/// `date` and `uptime` are the same instant on the two clocks.
-fn live(entry: &Entry, kernel: &Kernel, (date, uptime): (Timestamp, Duration)) -> (IpNet, Live) {
-    let until = entry.expires.map_or(Ticks(u64::MAX), |expires| {
-        kernel.ticks(uptime + expires.duration_since(date).try_into().unwrap_or_default())
-    });
-    let mut live = Live::default();
-    match entry.treatment {
-        Treatment::Allow => live.allowed_until = until,
-        Treatment::Deny => live.denied_until = until,
-    }
-    (entry.prefix, live)
 }

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use limiter_policy::Mode;
 use limiter_policy::text::{
     counted, format_addresses, format_duration, format_prefix, parse_duration, parse_prefixes,
-    printable, series,
+    quoted, series,
 };
 
 use super::report;
@@ -40,8 +40,11 @@ pub enum Command {
     },
     /// Remove entries, written as they were added
     Remove {
-        #[arg(required = true, value_name = "CIDR")]
+        #[arg(required_unless_present = "note", value_name = "CIDR")]
         addresses: Vec<String>,
+        /// Only entries with this note, if there are any; with no address, all of them
+        #[arg(long, value_name = "TEXT")]
+        note: Option<String>,
         #[command(flatten)]
         options: Options,
     },
@@ -71,9 +74,16 @@ impl Command {
                 duration,
                 note,
             ),
-            Self::Remove { addresses, options } => {
-                remove(paths, &options, treatment, &prefixes(&addresses)?)
-            }
+            Self::Remove {
+                addresses,
+                note: Some(note),
+                options,
+            } => remove_noted(paths, &options, treatment, &prefixes(&addresses)?, &note),
+            Self::Remove {
+                addresses,
+                note: None,
+                options,
+            } => remove(paths, &options, treatment, &prefixes(&addresses)?),
             Self::List { addresses, json } => list(paths, treatment, &prefixes(&addresses)?, json),
         }
     }
@@ -155,12 +165,13 @@ fn add(
             treatment,
             expires,
             note: note.clone(),
+            ban: None,
         }));
     })?;
 
     let verb = match treatment {
         Treatment::Allow => "Allowed",
-        Treatment::Deny => "Denied",
+        Treatment::Deny | Treatment::Ban => "Denied",
     };
     let time = duration.map_or(String::new(), |it| format!(" for {}", format_duration(it)));
     let mut words = match outcome.changed {
@@ -199,7 +210,7 @@ fn remove(
         .in_force()
         .live
         .iter()
-        .filter(|entry| entry.treatment == treatment);
+        .filter(|entry| entry.treatment.name() == treatment.name());
     let present: HashSet<IpNet> = entries.map(|entry| entry.prefix).collect();
     if let Some(&absent) = prefixes.iter().find(|prefix| !present.contains(prefix)) {
         let help = match present.iter().find(|wider| wider.contains(&absent)) {
@@ -216,7 +227,7 @@ fn remove(
         );
     }
     let is_removed = |entry: &Entry| {
-        entry.treatment == treatment && prefixes.binary_search(&entry.prefix).is_ok()
+        entry.treatment.name() == treatment.name() && prefixes.binary_search(&entry.prefix).is_ok()
     };
     let outcome = change.amend(|setting| setting.live.retain(|entry| !is_removed(entry)))?;
     report::changed(
@@ -226,12 +237,36 @@ fn remove(
     )
 }
 
+/// For a program that takes back what it added, which may have ended or been replaced since.
+fn remove_noted(
+    paths: &Paths,
+    options: &Options,
+    treatment: Treatment,
+    prefixes: &[IpNet],
+    note: &str,
+) -> Result<()> {
+    let is_removed = |entry: &Entry| {
+        entry.treatment == treatment
+            && entry.note.as_deref() == Some(note)
+            && (prefixes.is_empty() || prefixes.binary_search(&entry.prefix).is_ok())
+    };
+    let change = Change::begin(paths, options)?;
+    let entries = change.state().in_force().live.iter();
+    let removed = Vec::from_iter(entries.filter(|it| is_removed(it)).map(|it| it.prefix));
+    let outcome = change.amend(|setting| setting.live.retain(|entry| !is_removed(entry)))?;
+    let words = match removed.is_empty() {
+        true => format!("No such entry has the note {}.", quoted(note)),
+        false => format!("Removed {}.", in_words(&removed)),
+    };
+    report::changed(options, &outcome, &words)
+}
+
 fn list(paths: &Paths, treatment: Treatment, within: &[IpNet], json: bool) -> Result<()> {
     let folder = Folder::new(&paths.state_dir);
     let state = folder.read()?;
     let setting = state.in_force();
     let is_asked = |entry: &&Entry| {
-        entry.treatment == treatment
+        entry.treatment.name() == treatment.name()
             && (within.is_empty() || within.iter().any(|&it| overlap(it, entry.prefix)))
     };
     let entries: Vec<&Entry> = setting.live.iter().filter(is_asked).collect();
@@ -251,7 +286,7 @@ fn list(paths: &Paths, treatment: Treatment, within: &[IpNet], json: bool) -> Re
     let mut out = io::BufWriter::new(io::stdout().lock());
     for entry in &entries {
         let left = report::time_left(entry);
-        let note = printable(entry.note.as_deref().unwrap_or_default());
+        let note = entry.reason();
         let row = format!("{:<20}  {left:<16}  {note}", format_prefix(entry.prefix));
         writeln!(out, "{}", row.trim_end())?;
     }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyhow::{Result, ensure};
 use jiff::SignedDuration;
 use limiter_policy::Mode;
-use limiter_policy::text::{format_count, format_prefix, parse_prefix, printable, series};
+use limiter_policy::text::{format_count, format_prefix, parse_prefix, series};
 
 use super::report;
 use crate::explain::{Bucket, Explanation, Standing};
@@ -54,6 +54,7 @@ fn verdict(it: &Explanation) -> String {
     match it.standing {
         Standing::Allowed => "is allowed, so nothing limits it".to_owned(),
         Standing::Denied => "is denied".to_owned(),
+        Standing::Banned => "is banned from the HTTP ports, for ignoring refusals".to_owned(),
         Standing::WouldDeny => "would be denied, but is only counted".to_owned(),
         Standing::Ruled if !refusing.is_empty() => format!("is being refused by {refusing}"),
         Standing::Ruled if !observing.is_empty() => {
@@ -86,10 +87,8 @@ fn print(it: &Explanation, out: &mut impl Write) -> io::Result<()> {
         }
     }
     for entry in &it.entries {
-        let note = entry
-            .note
-            .as_deref()
-            .map_or(String::new(), |it| format!(": {}", printable(it)));
+        let reason = Some(entry.reason()).filter(|it| !it.is_empty());
+        let note = reason.map_or(String::new(), |it| format!(": {it}"));
         let (kind, prefix) = (entry.treatment.name(), format_prefix(entry.prefix));
         writeln!(
             out,

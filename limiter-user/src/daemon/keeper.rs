@@ -1,14 +1,17 @@
-//! The daemon's own changes: the policy at start and on SIGHUP, interfaces that come back, and
-//! lists that change. They wait for the state's lock, so they have a thread to themselves.
+//! The daemon's own changes: the policy at start and on SIGHUP, interfaces that come back,
+//! lists that change, and bans. They wait for the state's lock, so they have a thread to themselves.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use jiff::Timestamp;
 use limiter_common::machine::Machine;
+use limiter_http::{MAX_OFFENCES, Offence};
 use tokio::sync::{oneshot, watch};
 
+use super::bans::Bans;
 use super::lists::{ListWatch, Stamp};
 use crate::change::{Change, Options, Outcome};
 use crate::commands::report;
@@ -24,6 +27,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(30);
 enum Event {
     Reload,
     DevicesChanged,
+    Offences(Vec<Offence>),
     Stop,
 }
 
@@ -53,6 +57,7 @@ impl Keeper {
                 state: (None, State::default()),
                 failed: None,
                 lists: ListWatch::default(),
+                bans: Bans::default(),
             };
             let outcome = work.begin();
             if outcome.is_ok() & started.send(outcome).is_ok() {
@@ -65,6 +70,14 @@ impl Keeper {
     /// Has the policy file applied.
     pub fn reload(&self) {
         let _ = self.events.send(Event::Reload);
+    }
+
+    /// Has those of the offenders banned whom the policy would ban.
+    pub fn ban(&self, mut offences: Vec<Offence>) {
+        offences.truncate(MAX_OFFENCES);
+        if !offences.is_empty() {
+            let _ = self.events.send(Event::Offences(offences));
+        }
     }
 
     pub fn faults(&self) -> Vec<String> {
@@ -87,6 +100,7 @@ struct Work {
     /// The devices that were still bare after the last mending.
     failed: Option<(Instant, Vec<Device>)>,
     lists: ListWatch,
+    bans: Bans,
 }
 
 impl Work {
@@ -148,12 +162,13 @@ impl Work {
                 Err(RecvTimeoutError::Disconnected) => return,
                 event => event.ok(),
             };
-            let mut reload = false;
+            let (mut reload, mut offences) = (false, Vec::new());
             for event in first.into_iter().chain(inbox.try_iter()) {
                 match event {
                     Event::Stop => return,
                     Event::Reload => reload = true,
                     Event::DevicesChanged => {}
+                    Event::Offences(more) => offences.extend(more),
                 }
             }
             if reload {
@@ -167,6 +182,8 @@ impl Work {
             }
 
             let mut outcome = self.read_state().and_then(|()| self.mend());
+            self.bans.follow(self.state.1.in_force(), Timestamp::now());
+            outcome = outcome.and(self.bans.impose(&self.paths, &offences));
             if Instant::now() >= tick_at {
                 outcome = outcome.and(self.lists.look(&self.paths, &self.state.1));
                 faults.send_replace(self.lists.faults.clone());

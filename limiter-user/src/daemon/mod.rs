@@ -2,6 +2,7 @@
 //!
 //! What the daemon changes itself, its [`keeper`] changes as a command would, on another thread.
 
+mod bans;
 pub mod control;
 mod keeper;
 mod lists;
@@ -133,6 +134,9 @@ impl Daemon {
                 _ = second.tick() => {
                     self.sample_requests().await;
                     self.refusals.flush();
+                    if let Ok(Some(Answer::Offences(offences))) = self.http.ask(Question::Offences).await {
+                        keeper.ban(offences);
+                    }
                 }
             }
         }

@@ -83,6 +83,7 @@ impl Tier {
             Order::Ask(Question::Counters) => Answer::Counters(self.counters()),
             Order::Ask(Question::Arrivals) => Answer::Arrivals(self.arrivals.take()),
             Order::Ask(Question::Samples) => Answer::Samples(self.limiter.take_samples()),
+            Order::Ask(Question::Offences) => Answer::Offences(self.limiter.take_offences()),
             Order::Ask(Question::Explain(address)) => Answer::Explanation(self.explain(address)),
         })
     }
@@ -91,6 +92,7 @@ impl Tier {
         self.limiter.set_overrides(Overrides {
             allow: live.allow,
             deny: live.deny,
+            bans: live.bans.into_iter().collect(),
             mode: live.observe.then_some(Mode::Observe),
         });
     }

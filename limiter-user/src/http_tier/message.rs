@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use limiter_http::server::ServerCounts;
-use limiter_http::{Caller, Counts, Pressure, Sample};
+use limiter_http::{Ban, Caller, Counts, Offence, Pressure, Sample};
 use limiter_policy::{AddressSet, Mode};
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +29,7 @@ pub(super) enum Order {
 pub(super) struct Live {
     pub allow: AddressSet,
     pub deny: AddressSet,
+    pub bans: Vec<Ban>,
     pub observe: bool,
 }
 
@@ -41,6 +42,8 @@ pub enum Question {
     /// What advice needs of the requests since this was last asked.
     Arrivals,
     Explain(IpAddr),
+    /// Who has earned a ban since this was last asked.
+    Offences,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -51,6 +54,7 @@ pub enum Answer {
     Counters(Counters),
     Samples(Vec<Sample>),
     Arrivals(Vec<Arrival>),
+    Offences(Vec<Offence>),
     /// The rules whose `from` and `except` leave the address to them.
     Explanation(Vec<RuleStanding>),
 }

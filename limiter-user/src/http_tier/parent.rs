@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::channel::Channel;
 use super::message::{Answer, Live, Order, Question};
-use crate::state::{Applied, PolicyId, Setting, Treatment};
+use crate::state::{Applied, Ban, Entry, PolicyId, Setting, Treatment};
 
 /// Long enough to load the largest lists on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -244,9 +244,17 @@ impl Live {
                 .filter(|entry| entry.treatment == treatment);
             entries.map(|entry| entry.prefix).collect()
         };
+        let ban = |(entry, ban): (&Entry, &Ban)| {
+            Some(limiter_http::Ban {
+                prefix: entry.prefix,
+                rule: ban.rule.clone(),
+                until_utc_nanos: entry.expires?.as_nanosecond().try_into().ok()?,
+            })
+        };
         Self {
             allow: prefixes(Treatment::Allow),
             deny: prefixes(Treatment::Deny),
+            bans: setting.bans().filter_map(ban).collect(),
             observe: setting.observe,
         }
     }

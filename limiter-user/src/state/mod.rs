@@ -1,6 +1,7 @@
 //! What should be in force, as the state folder keeps it across commands and reboots.
 
 mod applied;
+mod ban;
 mod folder;
 mod list_index;
 mod staged_file;
@@ -9,6 +10,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 pub use applied::{Applied, PolicyId, Proposal};
+pub use ban::Ban;
 pub use folder::{Folder, Lock};
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -69,6 +71,8 @@ pub struct Trial {
 pub enum Treatment {
     Allow,
     Deny,
+    /// Refused on some ports only, as the entry's `ban` says.
+    Ban,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -77,6 +81,7 @@ pub struct Entry {
     pub treatment: Treatment,
     pub expires: Option<Timestamp>,
     pub note: Option<String>,
+    pub ban: Option<Ban>,
 }
 
 impl State {
@@ -152,7 +157,7 @@ impl Treatment {
     pub const fn name(self) -> &'static str {
         match self {
             Self::Allow => "allow",
-            Self::Deny => "deny",
+            Self::Deny | Self::Ban => "deny",
         }
     }
 }

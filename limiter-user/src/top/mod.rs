@@ -1,5 +1,6 @@
 //! What `top` shows: rates by rule from the counters, and rates by source from the samples.
 
+mod bans;
 mod ranking;
 pub mod screen;
 pub mod text;
@@ -7,6 +8,7 @@ pub mod text;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use bans::Banned;
 use jiff::Timestamp;
 use limiter_policy::{Prefix, Tier};
 use ranking::Ranking;
@@ -27,6 +29,7 @@ pub struct Frame {
     pub observes: bool,
     pub undone_in_seconds: Option<u64>,
     pub drift: Vec<String>,
+    pub bans: Banned,
     pub rules: Vec<RuleRates>,
     pub sources: Ranking,
     pub subnets: Ranking,
@@ -138,6 +141,7 @@ impl<'a> Watcher<'a> {
                 .fold(self.latest_request, Ord::max);
             self.sightings.extend(requests);
         }
+        let bans = Banned::mark(self.paths, &status, &mut self.sightings)?;
         let oldest = self.sightings.iter().map(|it| it.time).fold(now, Ord::min);
         let span = now
             .duration_since(oldest)
@@ -149,6 +153,7 @@ impl<'a> Watcher<'a> {
             observes: status.observes,
             undone_in_seconds: status.undone_in_seconds,
             drift: status.drift,
+            bans,
             rules,
             sources: Ranking::of(&self.sightings, Prefix::ADDRESS, span),
             subnets: Ranking::of(&self.sightings, Prefix::SUBNET, span),

@@ -30,7 +30,12 @@ impl Frame {
         let panic = self.observes.then(|| report::PANIC_SWITCH.to_owned());
         let trial = self.undone_in_seconds.map(report::on_trial);
         let drift = self.drift.iter().map(|it| format!("Drift: {it}."));
-        panic.into_iter().chain(trial).chain(drift).collect()
+        panic
+            .into_iter()
+            .chain(trial)
+            .chain(drift)
+            .chain(self.bans.notice())
+            .collect()
     }
 }
 

@@ -1,4 +1,5 @@
 //! The HTTP tier through the binary, alone and behind real servers, each in a namespace of its own.
 
 mod behind;
+mod fail2ban;
 mod process;

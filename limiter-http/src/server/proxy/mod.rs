@@ -110,7 +110,13 @@ impl Gateway {
                 .await;
             Ok::<_, Infallible>(answer.unwrap_or_else(|fault| self.fail(&fault, format)))
         };
-        let (request, origin) = (Request::from_parts(head, ()), Origin::new(visit.peer));
+        let (request, origin) = (
+            Request::from_parts(head, ()),
+            Origin {
+                socket_peer: visit.socket_peer,
+                ..Origin::new(visit.peer)
+            },
+        );
         let Ok(answer) = self.common.limiter.handle(request, origin, forward).await;
         match (unread.take(), version, has_body) {
             (Some(_), Version::HTTP_11, false) => visit.refused.set(true),

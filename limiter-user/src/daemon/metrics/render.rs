@@ -155,9 +155,16 @@ fn add_health(page: &Page, status: &Status) -> Result<()> {
         (
             (
                 "live_entries",
-                "Entries made by `limiter allow` and `limiter deny`.",
+                "Entries made by `limiter allow`, `limiter deny` and `escalate`.",
             ),
             status.live_entries as u64,
+        ),
+        (
+            (
+                "bans",
+                "Those of the live entries that a rule's `escalate` made.",
+            ),
+            status.bans as u64,
         ),
         (
             (

@@ -1,0 +1,39 @@
+//! A setting's live entries, as the kernel takes them.
+
+use jiff::Timestamp;
+use limiter_common::bucket::Ticks;
+use limiter_common::standing::Live;
+use limiter_common::tree::Node;
+use limiter_policy::compile::{Ban, live_tree};
+
+use crate::clock::monotonic;
+use crate::kernel::Kernel;
+use crate::state::{Setting, Treatment};
+
+pub(super) fn tree(setting: &Setting, kernel: &Kernel) -> Vec<Node> {
+    // The same instant on the two clocks.
+    let (date, uptime) = (Timestamp::now(), monotonic());
+    let (mut entries, mut bans) = (Vec::new(), Vec::new());
+    for entry in &setting.live {
+        let until = entry.expires.map_or(Ticks(u64::MAX), |expires| {
+            kernel.ticks(uptime + expires.duration_since(date).try_into().unwrap_or_default())
+        });
+        let mut live = Live::default();
+        match entry.treatment {
+            Treatment::Allow => live.allowed_until = until,
+            Treatment::Deny => live.denied_until = until,
+            Treatment::Ban => {
+                bans.extend(entry.ban.as_ref().map(|ban| Ban {
+                    prefix: entry.prefix,
+                    until,
+                    rule: ban.rule.clone(),
+                    action: ban.penalty.action,
+                    ports: ban.penalty.ports.clone(),
+                }));
+                continue;
+            }
+        }
+        entries.push((entry.prefix, live));
+    }
+    live_tree(entries, &bans)
+}

@@ -1,0 +1,290 @@
+//! Turns the HTTP process's reports into bans.
+//!
+//! That process faces the network, so it is believed only as to an address and a rule's name. The
+//! time, the action, the ports and who may be banned at all come from the policy in force.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+
+use anyhow::Result;
+use ipnet::IpNet;
+use jiff::Timestamp;
+use limiter_http::{Caller, Offence};
+use limiter_policy::http::Escalation;
+use limiter_policy::text::{counted, format_duration, format_prefix};
+use limiter_policy::{AddressSet, Mode, Prefix};
+
+use crate::change::{Change, Options};
+use crate::paths::Paths;
+use crate::state::{Applied, Ban, Entry, Folder, PolicyId, Setting, Treatment};
+
+/// Each change rewrites every live entry, and the operator's own need room too.
+const MAX_BANS: usize = 10_000;
+const MOST_REMEMBERED: usize = 100_000;
+/// How many bans of one batch the log names.
+const MOST_LOGGED: usize = 10;
+
+#[derive(Default)]
+pub(super) struct Bans {
+    terms: Option<(PolicyId, Terms)>,
+    /// Each prefix's last ban, whichever box gave it.
+    record: HashMap<IpNet, Past>,
+    was_full: bool,
+}
+
+/// What a policy says about bans.
+struct Terms {
+    rules: HashMap<String, (Escalation, Prefix)>,
+    allowed: AddressSet,
+    trusted: AddressSet,
+}
+
+struct Past {
+    nth: u32,
+    ends: Timestamp,
+}
+
+impl Bans {
+    /// Keeps up with the bans in `setting`. One that has gone before its end was lifted, and is
+    /// not held against its address.
+    pub fn follow(&mut self, setting: &Setting, now: Timestamp) {
+        self.record.retain(|_, past| past.ends <= now);
+        if self.record.len() > MOST_REMEMBERED {
+            let mut ends = Vec::from_iter(self.record.values().map(|it| it.ends));
+            let (_, &mut median, _) = ends.select_nth_unstable(MOST_REMEMBERED / 2);
+            self.record.retain(|_, past| past.ends > median);
+        }
+        for entry in &setting.live {
+            if let (Some(Ban { nth, .. }), Some(ends)) = (&entry.ban, entry.expires) {
+                self.record.insert(entry.prefix, Past { nth: *nth, ends });
+            }
+        }
+    }
+
+    /// Bans those of the offenders who may be banned, in one change.
+    pub fn impose(&mut self, paths: &Paths, offences: &[Offence]) -> Result<()> {
+        if offences.is_empty() {
+            return Ok(());
+        }
+        let options = Options::default();
+        let change = Change::begin(paths, &options)?;
+        let setting = change.state().in_force();
+        let Some(id) = setting.policy else {
+            return Ok(());
+        };
+        if self.terms.as_ref().is_none_or(|(held, _)| *held != id) {
+            self.terms = Some((id, Terms::of(&Folder::new(&paths.state_dir).applied(id)?)));
+        }
+        let now = Timestamp::now();
+        self.follow(setting, now);
+        let entries = self.judge(setting, offences, now);
+        if entries.is_empty() {
+            return Ok(());
+        }
+        change.amend(|setting| {
+            // The other side of a trial may still hold a ban that the side in force has lifted.
+            let prefixes: HashSet<_> = entries.iter().map(|it| it.prefix).collect();
+            let is_replaced = |it: &Entry| it.ban.is_some() && prefixes.contains(&it.prefix);
+            setting.live.retain(|it| !is_replaced(it));
+            setting.live.extend_from_slice(&entries);
+        })?;
+        log(&entries, now);
+        Ok(())
+    }
+
+    fn judge(&mut self, setting: &Setting, offences: &[Offence], now: Timestamp) -> Vec<Entry> {
+        let Some((_, terms)) = self.terms.as_ref().filter(|_| !setting.observe) else {
+            return Vec::new();
+        };
+        // Whatever an entry says of an address, it leaves nothing for a ban to add.
+        let listed: AddressSet = setting.live.iter().map(|it| it.prefix).collect();
+        let mut sentenced = HashSet::new();
+        let sentence = |Offence { address, rule }: &Offence| {
+            let address = Some(address.to_canonical()).filter(|it| !listed.contains(*it))?;
+            let (escalation, width) = terms.rules.get(rule)?;
+            let prefix = terms
+                .prefix_to_ban(address, *width)
+                .filter(|it| sentenced.insert(*it))?;
+            let is_recent = |past: &&Past| past.ends + escalation.longest > now;
+            let earlier = self.record.get(&prefix).filter(is_recent);
+            let nth = earlier.map_or(1, |past| past.nth.saturating_add(1));
+            Some(Entry {
+                prefix,
+                treatment: Treatment::Ban,
+                expires: Some(now + escalation.length(nth)),
+                note: None,
+                ban: Some(Ban {
+                    rule: rule.clone(),
+                    nth,
+                    penalty: escalation.penalty.clone(),
+                }),
+            })
+        };
+        let mut entries: Vec<_> = offences.iter().filter_map(sentence).collect();
+
+        let room = MAX_BANS.saturating_sub(setting.bans().count());
+        let is_full = entries.len() > room;
+        if is_full && !self.was_full {
+            tracing::warn!(
+                "there is room for {MAX_BANS} bans; further offenders go on getting 429s"
+            );
+        }
+        self.was_full = is_full;
+        entries.truncate(room);
+        entries
+    }
+}
+
+impl Terms {
+    fn of(Applied { policy, lists, .. }: &Applied) -> Self {
+        let enforced = policy.http.iter().filter(|it| it.mode == Mode::Enforce);
+        Self {
+            rules: enforced
+                .filter_map(|it| Some((it.name.clone(), (it.escalate.clone()?, it.ban_prefix()))))
+                .collect(),
+            allowed: lists.resolve(&policy.allow),
+            trusted: lists.resolve(&policy.trusted_proxies),
+        }
+    }
+
+    /// `None` for an address that is never banned.
+    fn prefix_to_ban(&self, address: IpAddr, width: Prefix) -> Option<IpNet> {
+        let is_nobody = address.is_loopback() || address.is_unspecified();
+        if is_nobody || self.allowed.contains(address) || self.trusted.contains(address) {
+            return None;
+        }
+        let network = Caller::of_address(address, width).network()?;
+        Some(if self.trusted.overlaps(network) {
+            address.into()
+        } else {
+            network
+        })
+    }
+}
+
+fn log(entries: &[Entry], now: Timestamp) {
+    for entry in entries.iter().take(MOST_LOGGED) {
+        let length = entry.expires.unwrap_or(now).duration_since(now);
+        let (prefix, length) = (
+            format_prefix(entry.prefix),
+            format_duration(length.unsigned_abs()),
+        );
+        tracing::info!("banned {prefix} for {length}: {}", entry.reason());
+    }
+    if let more @ 1.. = entries.len().saturating_sub(MOST_LOGGED) {
+        tracing::info!("banned {} besides", counted(more as u64, "address"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+    use std::time::Duration;
+
+    use super::*;
+
+    const POLICY: &str = "
+        allow = ['192.0.2.10']
+        trusted_proxies = ['192.0.2.20', '2001:db8:1::20']
+        [[http]]
+        name = 'site'
+        rate = '1/s'
+        burst = 1
+        escalate = { after = 1, within = '1s', for = '1min', max_for = '3min' }
+        [[http]]
+        name = 'watched'
+        mode = 'observe'
+        rate = '1/s'
+        burst = 1
+        escalate = { after = 1, within = '1s', for = '1min' }
+        [[http]]
+        name = 'mild'
+        rate = '1/s'
+        burst = 1";
+    const START: Timestamp = Timestamp::UNIX_EPOCH;
+
+    fn bans() -> Bans {
+        let applied = Applied::from_text(POLICY.into(), Path::new("policy")).unwrap();
+        Bans {
+            terms: Some((applied.id, Terms::of(&applied))),
+            ..Bans::default()
+        }
+    }
+
+    fn offence(address: &str, rule: &str) -> Offence {
+        Offence {
+            address: address.parse().unwrap(),
+            rule: rule.into(),
+        }
+    }
+
+    #[test]
+    fn a_report_bans_only_whom_the_policy_would() {
+        let allowed = Entry {
+            prefix: "192.0.2.30/32".parse().unwrap(),
+            treatment: Treatment::Allow,
+            expires: None,
+            note: None,
+            ban: None,
+        };
+        let mut setting = Setting {
+            live: vec![allowed],
+            ..Setting::default()
+        };
+        for (address, rule, banned) in [
+            ("192.0.2.1", "site", Some("192.0.2.1/32")),
+            ("::ffff:192.0.2.1", "site", Some("192.0.2.1/32")),
+            ("2001:db8:2::1", "site", Some("2001:db8:2::/64")),
+            ("2001:db8:1::1", "site", Some("2001:db8:1::1/128")),
+            ("192.0.2.10", "site", None),
+            ("::ffff:192.0.2.20", "site", None),
+            ("192.0.2.30", "site", None),
+            ("127.0.0.1", "site", None),
+            ("::", "site", None),
+            ("192.0.2.1", "watched", None),
+            ("192.0.2.1", "mild", None),
+            ("192.0.2.1", "unknown", None),
+        ] {
+            let twice = [offence(address, rule), offence(address, rule)];
+            let entries = bans().judge(&setting, &twice, START);
+            let prefixes = Vec::from_iter(entries.iter().map(|it| it.prefix.to_string()));
+            assert_eq!(prefixes, Vec::from_iter(banned), "{address} by {rule}");
+        }
+        setting.observe = true;
+        assert_eq!(
+            bans().judge(&setting, &[offence("192.0.2.1", "site")], START),
+            []
+        );
+    }
+
+    #[test]
+    fn repeats_last_longer_until_a_pardon_or_a_quiet_spell() {
+        let (mut bans, mut setting) = (bans(), Setting::default());
+        let mut minutes_for_offence_at = |minute| {
+            let now = START + Duration::from_mins(minute);
+            setting.live.clear();
+            bans.follow(&setting, now);
+            setting.live = bans.judge(&setting, &[offence("192.0.2.1", "site")], now);
+            bans.follow(&setting, now);
+            setting.live[0]
+                .expires
+                .unwrap()
+                .duration_since(now)
+                .as_mins()
+        };
+        // The ban of minute 6 is lifted at minute 7, and that of minute 8 is forgotten at 13.
+        let lengths = [0, 1, 3, 6, 7, 8, 13].map(&mut minutes_for_offence_at);
+        assert_eq!(lengths, [1, 2, 3, 3, 1, 2, 1]);
+    }
+
+    #[test]
+    fn there_are_only_so_many_bans() {
+        let crowd = |network| {
+            let address = |host| offence(&format!("2001:db8:{network}:{host:x}::1"), "site");
+            Vec::from_iter((0..MAX_BANS - 1).map(address))
+        };
+        let (mut bans, mut setting) = (bans(), Setting::default());
+        setting.live = bans.judge(&setting, &crowd(2), START);
+        assert_eq!(bans.judge(&setting, &crowd(3), START).len(), 1);
+    }
+}

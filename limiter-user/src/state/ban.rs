@@ -1,0 +1,46 @@
+//! The live entries that a rule's `escalate` makes.
+
+use std::net::IpAddr;
+
+use limiter_policy::http::Penalty;
+use limiter_policy::text::printable;
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, Setting};
+
+/// A ban keeps the terms that it was given on, whatever becomes of its rule.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Ban {
+    pub rule: String,
+    /// One for a first offence.
+    pub nth: u32,
+    pub penalty: Penalty,
+}
+
+impl Setting {
+    /// Oldest first.
+    pub fn bans(&self) -> impl DoubleEndedIterator<Item = (&Entry, &Ban)> {
+        self.live
+            .iter()
+            .filter_map(|it| Some((it, it.ban.as_ref()?)))
+    }
+
+    pub fn ban_on(&self, address: IpAddr) -> Option<&Ban> {
+        self.covering(address).find_map(|it| it.ban.as_ref())
+    }
+}
+
+impl Entry {
+    /// Why it is there, fit for a terminal; empty if nobody said.
+    pub fn reason(&self) -> String {
+        printable(&match &self.ban {
+            Some(Ban { rule, nth, penalty }) => {
+                format!(
+                    "ban {nth} by the rule `{rule}`, with {}",
+                    penalty.in_words()
+                )
+            }
+            None => self.note.clone().unwrap_or_default(),
+        })
+    }
+}
