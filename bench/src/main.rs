@@ -3,9 +3,11 @@
 mod demo;
 mod http;
 mod napi;
+mod on_sale;
 mod packet;
 mod replay;
 mod report;
+mod store;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -24,10 +26,14 @@ enum Benchmark {
     Demo,
     /// The HTTP tier, beside the governor crate, nginx and HAProxy
     Http(http::Options),
+    /// A crowd at a waiting room, over sockets and in real time
+    OnSale(on_sale::Options),
     /// The XDP program, beside a textbook limiter, nftables and iptables
     Packet(packet::Options),
     /// replay and advise, beside GoAccess
     Replay(replay::Options),
+    /// Decisions through Redis, beside plain INCR
+    Store,
 }
 
 fn main() -> Result<()> {
@@ -45,6 +51,8 @@ fn run(benchmark: Benchmark) -> Result<()> {
     match benchmark {
         Benchmark::Demo => demo::run(),
         Benchmark::Http(options) => http::run(options),
+        Benchmark::OnSale(options) => on_sale::run(options),
+        Benchmark::Store => store::run(),
         Benchmark::Packet(options) => packet::run(options),
         Benchmark::Replay(options) => replay::run(options),
     }

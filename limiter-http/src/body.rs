@@ -6,6 +6,8 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 
+use crate::shed::Slot;
+
 pin_project_lite::pin_project! {
     /// The application's body, or the limiter's own.
     #[derive(Debug)]
@@ -13,6 +15,7 @@ pin_project_lite::pin_project! {
         #[pin]
         streamed: Option<B>,
         whole: Bytes,
+        slot: Option<Box<Slot>>,
     }
 }
 
@@ -21,6 +24,7 @@ impl<B> ResponseBody<B> {
         Self {
             streamed: Some(body),
             whole: Bytes::new(),
+            slot: None,
         }
     }
 
@@ -28,15 +32,22 @@ impl<B> ResponseBody<B> {
         Self {
             streamed: None,
             whole,
+            slot: None,
         }
+    }
+
+    /// Keeps the slot until the body ends or is dropped.
+    pub(crate) fn hold(&mut self, slot: Slot) {
+        self.slot = Some(Box::new(slot));
     }
 }
 
 #[cfg(feature = "server")]
 impl<B> ResponseBody<ResponseBody<B>> {
     pub(crate) fn flatten(self) -> ResponseBody<B> {
-        self.streamed
-            .unwrap_or_else(|| ResponseBody::whole(self.whole))
+        let mut inner = (self.streamed).unwrap_or_else(|| ResponseBody::whole(self.whole));
+        inner.slot = self.slot;
+        inner
     }
 }
 
@@ -56,7 +67,13 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         let this = self.project();
         match this.streamed.as_pin_mut() {
-            Some(body) => body.poll_frame(cx),
+            Some(body) => {
+                let frame = body.poll_frame(cx);
+                if let Poll::Ready(None) = frame {
+                    *this.slot = None;
+                }
+                frame
+            }
             None if this.whole.is_empty() => Poll::Ready(None),
             None => Poll::Ready(Some(Ok(Frame::data(std::mem::take(this.whole))))),
         }

@@ -54,6 +54,11 @@ impl Clock {
         (Self(Source::Manual { origin, now }), advance)
     }
 
+    /// A manual clock also stands in for the store's.
+    pub(crate) fn is_manual(&self) -> bool {
+        matches!(self.0, Source::Manual { .. })
+    }
+
     #[inline]
     pub fn now(&self) -> Moment {
         match &self.0 {

@@ -41,16 +41,22 @@ mod clock;
 mod counters;
 mod engine;
 mod escalation;
+mod gates;
 mod layer;
 mod limiter;
 mod observer;
 mod pipeline;
 mod quota;
 mod refusal;
+mod room;
 mod sample;
 #[cfg(feature = "server")]
 pub mod server;
+mod shed;
+mod store;
 mod view;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use body::ResponseBody;
 pub use caller::Caller;
@@ -59,6 +65,7 @@ pub use clock::{Clock, Moment};
 pub use counters::{Counters, Pressure, Quota, Reading};
 pub use engine::{Claim, Counts, Decision, Engine, Listing, Overrides, Rule, TableError, Verdict};
 pub use escalation::{Ban, Bans, MAX_OFFENCES, Offence};
+pub use gates::GatesReport;
 pub use layer::{Limit, LimitLayer};
 pub use limiter::{Limiter, LoadError};
 pub use limiter_common::rate::Cost;
@@ -66,5 +73,13 @@ pub use limiter_policy as policy;
 pub use observer::{Observed, Observer};
 pub use pipeline::Origin;
 pub use refusal::{Format, Notice};
+pub use room::{Phase, RoomError, RoomReport, Steer};
 pub use sample::{Sample, SampledRule};
+pub use shed::ShedReport;
+pub use store::{Edit, Snapshot, Store, StoreReport, StoreSettings, Unavailable};
 pub use view::RequestView;
+
+/// One request's panic must not fail all that follow.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,14 +1,15 @@
 //! A live limiter: an engine that can be replaced while it runs, and its clock.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use arc_swap::ArcSwap;
 use limiter_policy::{ListError, Lists, Policy, PolicyError};
 
 use crate::escalation::Docket;
+use crate::gates::Gates;
 use crate::sample::Sampler;
-use crate::{Clock, Engine, Observer, Overrides, Sample, TableError};
+use crate::{Clock, Engine, Observer, Overrides, Sample, TableError, locked};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -18,6 +19,8 @@ pub enum LoadError {
     List(#[from] ListError),
     #[error(transparent)]
     Table(#[from] TableError),
+    #[error("cannot start the thread for [store]")]
+    Store(#[source] std::io::Error),
 }
 
 /// A policy in force. Clones share their counters, and follow each other's reloads.
@@ -48,12 +51,14 @@ impl Limiter {
 
     fn from_file(policy: &Policy, path: &Path) -> Result<Self, LoadError> {
         let lists = Lists::load(policy, limiter_policy::base_dir(path))?;
-        Ok(Self::new(policy, &lists, Clock::system())?)
+        Self::new(policy, &lists, Clock::system())
     }
 
-    pub fn new(policy: &Policy, lists: &Lists, clock: Clock) -> Result<Self, TableError> {
+    pub fn new(policy: &Policy, lists: &Lists, clock: Clock) -> Result<Self, LoadError> {
+        let mut engine = Engine::new(policy, lists)?;
+        engine.gates = Gates::of(policy, lists, &clock, None)?;
         Ok(Self(Arc::new(Shared {
-            engine: ArcSwap::from_pointee(Engine::new(policy, lists)?),
+            engine: ArcSwap::from_pointee(engine),
             clock,
             sampler: Sampler::default(),
             observer: OnceLock::new(),
@@ -63,24 +68,18 @@ impl Limiter {
     }
 
     /// Puts a new policy in force, whole or not at all. Unchanged rules keep their buckets.
-    pub fn reload(&self, policy: &Policy, lists: &Lists) -> Result<(), TableError> {
-        let _changing = self
-            .0
-            .changing
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        let engine = self.engine().reloaded(policy, lists)?;
+    pub fn reload(&self, policy: &Policy, lists: &Lists) -> Result<(), LoadError> {
+        let _changing = locked(&self.0.changing);
+        let last = self.engine();
+        let mut engine = last.reloaded(policy, lists)?;
+        engine.gates = Gates::of(policy, lists, self.clock(), last.gates.as_deref())?;
         self.0.engine.store(Arc::new(engine));
         Ok(())
     }
 
     /// Replaces the last overrides. They outlast reloads, and touch no bucket.
     pub fn set_overrides(&self, overrides: Overrides) {
-        let _changing = self
-            .0
-            .changing
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let _changing = locked(&self.0.changing);
         let engine = Engine::clone(&self.engine()).with_overrides(overrides);
         self.engine().bans().settle(&engine, &self.0.docket);
         self.0.engine.store(Arc::new(engine));

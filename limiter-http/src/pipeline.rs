@@ -8,7 +8,9 @@ use http::header::CONNECTION;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use limiter_common::bucket::Ticks;
 use limiter_common::rate::Cost;
+use limiter_policy::http::HttpRule;
 
+use crate::gates::{Custody, Passage};
 use crate::view::Arrival;
 use crate::{
     Decision, Engine, Format, Limiter, Listing, Moment, Notice, Reading, RequestView, ResponseBody,
@@ -63,10 +65,11 @@ impl Origin {
 
 /// A decision, with the engine that made it: a reload in mid-request changes nothing for it.
 pub(crate) struct Ruling {
-    engine: Arc<Engine>,
-    decision: Decision,
+    pub engine: Arc<Engine>,
+    pub decision: Decision,
     client: IpAddr,
     pub at: Moment,
+    pub passage: Option<Box<Passage>>,
 }
 
 impl Limiter {
@@ -88,7 +91,7 @@ impl Limiter {
             origin: &origin,
             client: engine.trust().client(origin.peer, &head.headers),
         };
-        let mut ruling = self.rule_on(engine, &arrival).await;
+        let mut ruling = self.rule_on(engine, &arrival, Custody::Held).await;
         if let Some(mut refusal) = ruling.refusal(|| Format::accepted(&head.headers)) {
             if ruling.hangs_up_on(origin.peer) {
                 refusal
@@ -100,14 +103,27 @@ impl Limiter {
         let mut response = next(Request::from_parts(head, body)).await?;
         self.refund_uncounted(&mut ruling, response.status());
         ruling.write_quota(response.headers_mut());
-        Ok(response.map(ResponseBody::streamed))
+        let mut response = response.map(ResponseBody::streamed);
+        if let Some(passage) = ruling.passage {
+            passage.finish(&mut response);
+        }
+        Ok(response)
     }
 
-    /// Applies the limits. This is all of the pipeline that the decision endpoint can use.
-    pub(crate) async fn rule_on(&self, engine: Arc<Engine>, request: &impl RequestView) -> Ruling {
+    /// Applies the limits, and any gates. This is all of the pipeline that the decision endpoint uses.
+    pub(crate) async fn rule_on(
+        &self,
+        engine: Arc<Engine>,
+        request: &impl RequestView,
+        custody: Custody,
+    ) -> Ruling {
+        if let Some(gates) = engine.gates.clone() {
+            let gated = async move { self.rule_at_gates(engine, &gates, request, custody).await };
+            return Box::pin(gated).await;
+        }
         let mut decision = Decision::default();
         engine.claim(request, &mut decision);
-        let at = self.charge(&engine, &mut decision).await;
+        let at = self.charge(&engine, &mut decision);
         self.record(engine, request, decision, at)
     }
 
@@ -121,12 +137,15 @@ impl Limiter {
     ) -> Option<Ruling> {
         let (mut decision, at) = (Decision::default(), self.clock().now());
         engine.claim(request, &mut decision);
-        engine.read(&mut decision.claims, at);
+        let gates = engine.gates.as_ref();
+        if gates.is_none_or(|gates| !gates.foresee(&engine, request, &mut decision, at)) {
+            engine.read(&mut decision.claims, at);
+        }
         let stands = decision.is_refused() && self.outlived(&decision, at).is_none();
         stands.then(|| self.record(engine, request, decision, at))
     }
 
-    fn record(
+    pub(crate) fn record(
         &self,
         engine: Arc<Engine>,
         request: &impl RequestView,
@@ -144,12 +163,12 @@ impl Limiter {
             decision,
             client: request.client(),
             at,
+            passage: None,
         }
     }
 
-    /// Gives each claim its reading and verdict. Only this, [`Limiter::refuse_outright`] and
-    /// [`Limiter::refund_uncounted`] know where the counters are.
-    async fn charge(&self, engine: &Engine, decision: &mut Decision) -> Moment {
+    /// Gives each claim its reading and verdict, from the counters in memory.
+    pub(crate) fn charge(&self, engine: &Engine, decision: &mut Decision) -> Moment {
         let mut at = self.clock().now();
         loop {
             engine.charge(&mut decision.claims, at);
@@ -171,10 +190,16 @@ impl Limiter {
     /// Under `count_status`, a request is charged on arrival, so that parallel guesses cannot
     /// outrun the limit. Any other response gets its tokens back.
     fn refund_uncounted(&self, ruling: &mut Ruling, status: StatusCode) {
+        self.refund_where(ruling, |rule| {
+            !rule.count_status.is_empty() && !rule.count_status.contains(&status.as_u16())
+        });
+    }
+
+    pub(crate) fn refund_where(&self, ruling: &mut Ruling, refunds: impl Fn(&HttpRule) -> bool) {
+        let (engine, passage) = (&ruling.engine, ruling.passage.as_deref());
         for claim in &mut ruling.decision.claims {
-            let counted = &ruling.engine.rules()[claim.rule].spec().count_status;
-            if !counted.is_empty() && !counted.contains(&status.as_u16()) {
-                ruling.engine.refund(claim, ruling.at, self.clock().now());
+            if refunds(engine.rules()[claim.rule].spec()) {
+                Passage::refund(passage, engine, claim, ruling.at, self.clock().now());
             }
         }
     }
@@ -188,6 +213,9 @@ impl Ruling {
         }
         if self.decision.listing == Listing::Banned {
             return self.engine.bans().refusal(self.client, format(), self.at);
+        }
+        if let Some(answer) = self.passage.as_ref().and_then(|it| it.answer.as_ref()) {
+            return Some(answer.clone());
         }
         let claim = self.decision.refusing()?;
         let words = &self.engine.rules()[claim.rule].words;
@@ -206,6 +234,7 @@ impl Ruling {
     }
 
     pub fn write_quota(&self, headers: &mut HeaderMap) {
-        quota::write(&self.engine, &self.decision.claims, headers);
+        let engine = Passage::counting(self.passage.as_deref(), &self.engine);
+        quota::write(engine, &self.decision.claims, headers);
     }
 }

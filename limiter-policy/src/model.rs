@@ -12,7 +12,7 @@ use limiter_common::reply::Action;
 use limiter_common::traffic::Traffic;
 use serde::{Deserialize, Serialize};
 
-use crate::http::{ClientAddress, Decide, HttpRule, Proxy};
+use crate::http::{ClientAddress, Decide, HttpRule, Proxy, Room, Shed, Store};
 
 pub const MAX_PACKET_RULES: usize = 32;
 /// The most that a rule's `callers` may be.
@@ -33,6 +33,9 @@ pub struct Policy {
     pub client_address: ClientAddress,
     pub proxy: Option<Proxy>,
     pub decide: Option<Decide>,
+    pub shed: Option<Shed>,
+    pub rooms: Vec<Room>,
+    pub store: Option<Store>,
     pub metrics: Option<Metrics>,
 }
 

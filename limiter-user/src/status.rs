@@ -7,8 +7,8 @@ use anyhow::Result;
 use limiter_common::counters::PacketCounts;
 use limiter_common::rules::Rule;
 use limiter_common::table::WAYS;
-use limiter_http::Counts;
 use limiter_http::server::ServerCounts;
+use limiter_http::{Counts, GatesReport};
 use limiter_policy::{Mode, Tier};
 use serde::Serialize;
 
@@ -67,6 +67,8 @@ pub struct HttpStatus {
     pub listed: Counts,
     #[serde(flatten)]
     pub server: ServerCounts,
+    #[serde(flatten)]
+    pub gates: GatesReport,
 }
 
 #[derive(Serialize)]
@@ -189,12 +191,16 @@ impl Status {
             ];
             tallies.extend(others.map(|(name, counts)| tally(name, Tier::Packet, false, counts)));
         }
-        if let Some(HttpStatus { listed, .. }) = &self.http {
+        if let Some(HttpStatus { listed, gates, .. }) = &self.http {
             let others = [
                 (DENIED, [0, listed.refused, listed.would_refuse]),
                 ("(allowed)", [listed.admitted, 0, 0]),
             ];
             tallies.extend(others.map(|(name, counts)| tally(name, Tier::Http, false, counts)));
+            let shed = gates
+                .shed
+                .map(|it| [0, it.counts.refused, it.counts.would_refuse]);
+            tallies.extend(shed.map(|counts| tally("(shed)", Tier::Http, false, counts)));
         }
         tallies
     }
@@ -203,6 +209,7 @@ impl Status {
         self.http = Some(HttpStatus {
             listed: counters.listed,
             server: counters.server,
+            gates: counters.gates,
         });
         self.rules
             .extend(counters.rules.into_iter().map(|rule| RuleStatus {

@@ -34,6 +34,8 @@ pub const TESTS: &[Tool] = &[
     Tool("faketime", "faketime"),
     // Runs fail2ban.
     Tool("/usr/bin/python3", "python3"),
+    Tool("openssl", "openssl"),
+    Tool("redis-server", "redis-server"),
     Tool("nginx", "nginx-light"),
     Tool("python3", "python3"),
     Tool("wrk", "wrk"),
@@ -46,6 +48,7 @@ pub const BENCHMARKS: &[Tool] = &[
     Tool("goaccess", "goaccess"),
     Tool("haproxy", "haproxy"),
     Tool("nginx", "nginx-light"),
+    Tool("redis-server", "redis-server"),
     Tool("wrk", "wrk"),
 ];
 

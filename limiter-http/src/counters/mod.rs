@@ -3,6 +3,7 @@
 mod algorithm;
 mod log;
 mod pages;
+mod queue;
 mod table;
 mod window;
 
@@ -18,6 +19,7 @@ use limiter_common::bucket::{Pace, Ticks};
 use limiter_common::rate::Cost;
 use limiter_policy::http::Algorithm;
 use log::Log;
+use queue::Queue;
 use serde::{Deserialize, Serialize};
 use table::{Slot, Table, Visit, WAYS};
 use window::Window;
@@ -35,6 +37,7 @@ pub struct Counters {
 
 enum Method {
     Bucket(Pace),
+    Queue(Queue),
     Window(Window),
     Log(Log),
 }
@@ -44,6 +47,7 @@ macro_rules! with_method {
     ($counters:expr, |$method:ident| $body:expr) => {
         match &$counters.method {
             Method::Bucket($method) => $body,
+            Method::Queue($method) => $body,
             Method::Window($method) => $body,
             Method::Log($method) => $body,
         }
@@ -72,7 +76,7 @@ impl Counters {
             Algorithm::SlidingLog(rate) => Method::Log(Log::new(rate)),
         };
         let extra_words = match &method {
-            Method::Bucket(_) => 0,
+            Method::Bucket(_) | Method::Queue(_) => 0,
             Method::Window(_) => Window::WORDS,
             Method::Log(log) => log.words(),
         };
@@ -83,6 +87,14 @@ impl Counters {
             hasher: RandomState::default(),
             crowded_out: AtomicU64::new(0),
         })
+    }
+
+    /// Lets a bucket owe `credit` beyond its burst, for requests that wait.
+    pub(crate) fn with_credit(mut self, credit: Ticks) -> Self {
+        if let (&Method::Bucket(pace), 1..) = (&self.method, credit.0) {
+            self.method = Method::Queue(Queue { pace, credit });
+        }
+        self
     }
 
     /// The caller's standing. Charges nothing.
@@ -178,7 +190,7 @@ impl Counters {
 
     /// What is left of `reading` once `charged` is taken.
     pub fn quota(&self, reading: &Reading, charged: Cost) -> Quota {
-        let Method::Bucket(pace) = &self.method else {
+        let (Method::Bucket(pace) | Method::Queue(Queue { pace, .. })) = &self.method else {
             return Quota {
                 remaining: self.at_once.saturating_sub(reading.used + charged.0),
                 renews_in: reading.renews_in.to_duration(),

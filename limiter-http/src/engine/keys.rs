@@ -11,7 +11,7 @@ use percent_encoding::percent_decode;
 use crate::{Caller, RequestView};
 
 #[derive(PartialEq)]
-pub(super) enum Place {
+pub(crate) enum Place {
     Header(HeaderName),
     Cookie(Box<[u8]>),
     Query(Box<[u8]>),

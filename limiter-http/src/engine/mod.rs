@@ -1,9 +1,9 @@
 //! Decides on requests. It is synchronous and is told the time, so a log replays through it.
 
 mod decision;
-mod keys;
+pub(crate) mod keys;
 pub(crate) mod patterns;
-mod rule;
+pub(crate) mod rule;
 mod tally;
 
 use std::collections::HashMap;
@@ -19,7 +19,9 @@ use rule::Subject;
 pub use tally::Counts;
 use tally::Tally;
 
-use crate::{Bans, Moment, Reading, RequestView, Trust};
+use crate::gates::Gates;
+use crate::room::Room;
+use crate::{Bans, Caller, Cost, Moment, Reading, RequestView, Trust};
 
 #[derive(Debug, thiserror::Error)]
 #[error("there is no memory for the table of the rule `{rule}`\n  try: lower its `callers`")]
@@ -50,6 +52,8 @@ pub struct Engine {
     overrides: Overrides,
     lists_nobody: bool,
     listings: Arc<Tally>,
+    /// Only a live limiter has them, and only if the policy needs them.
+    pub(crate) gates: Option<Arc<Gates>>,
 }
 
 /// Finds the few rules that may match a request: by path, or else by host, or else always.
@@ -70,7 +74,11 @@ impl Engine {
         Self::following(Some(self), policy, lists)
     }
 
-    fn following(last: Option<&Self>, policy: &Policy, lists: &Lists) -> Result<Self, TableError> {
+    pub(crate) fn following(
+        last: Option<&Self>,
+        policy: &Policy,
+        lists: &Lists,
+    ) -> Result<Self, TableError> {
         let earlier = last.iter().flat_map(|last| last.rules());
         let earlier: HashMap<_, _> = earlier.map(|rule| (&rule.spec().name, rule)).collect();
         let mut index = Index::default();
@@ -101,6 +109,7 @@ impl Engine {
             mode: policy.mode,
             overrides: Overrides::default(),
             lists_nobody: false,
+            gates: None,
             listings: last.map(|last| last.listings.clone()).unwrap_or_default(),
         };
         Ok(engine.with_overrides(last.map(|last| last.overrides.clone()).unwrap_or_default()))
@@ -129,6 +138,15 @@ impl Engine {
     /// How many requests `allow` admitted, and `deny` refused or would have.
     pub fn listed(&self) -> Counts {
         self.listings.counts()
+    }
+
+    pub(crate) fn rooms(&self) -> &[Room] {
+        self.gates.as_ref().map_or(&[], |gates| &gates.rooms)
+    }
+
+    /// Whether a section with this `mode` refuses now.
+    pub(crate) fn is_enforced(&self, mode: Mode) -> bool {
+        self.overrides.mode.unwrap_or(mode) == Mode::Enforce
     }
 
     /// Whether `rule` refuses now, rather than only observing.
@@ -205,17 +223,31 @@ impl Engine {
         }
     }
 
+    /// What each rule that covers `client` would ask of a request that carries no key.
+    pub fn claims_by_address(&self, client: IpAddr) -> Vec<Claim> {
+        let rules = self.rules.iter().enumerate();
+        let covering = rules.filter(|(_, rule)| rule.covers(client));
+        covering
+            .map(|(index, rule)| self.claim_of(index, rule.caller_at(client), Cost::ONE))
+            .collect()
+    }
+
     #[inline(always)]
     fn consider(&self, rule: usize, subject: &Subject<impl RequestView>, claims: &mut Vec<Claim>) {
         if let Some((caller, cost)) = self.rules[rule].bill(subject) {
-            claims.push(Claim {
-                rule,
-                caller,
-                cost,
-                enforced: self.enforces(&self.rules[rule]),
-                reading: Reading::default(),
-                verdict: Verdict::Uncharged,
-            });
+            claims.push(self.claim_of(rule, caller, cost));
+        }
+    }
+
+    #[inline(always)]
+    fn claim_of(&self, rule: usize, caller: Caller, cost: Cost) -> Claim {
+        Claim {
+            rule,
+            caller,
+            cost,
+            enforced: self.enforces(&self.rules[rule]),
+            reading: Reading::default(),
+            verdict: Verdict::Uncharged,
         }
     }
 

@@ -19,7 +19,7 @@ use crate::refusal::RuleWords;
 use crate::{Caller, Counters, RequestView};
 
 /// A request, with each normal form worked out at most once.
-pub(super) struct Subject<'r, R> {
+pub(crate) struct Subject<'r, R> {
     pub request: &'r R,
     path: OnceCell<Cow<'r, [u8]>>,
     host: OnceCell<Cow<'r, [u8]>>,
@@ -80,7 +80,9 @@ impl Rule {
     pub(super) fn new(spec: &HttpRule, lists: &Lists, earlier: Option<&Self>) -> io::Result<Self> {
         let counters = match earlier {
             Some(earlier) if *earlier.spec == *spec => earlier.counters.clone(),
-            _ => Arc::new(Counters::new(spec.algorithm, spec.room_for_callers())?),
+            _ => Arc::new(
+                Counters::new(spec.algorithm, spec.room_for_callers())?.with_credit(spec.credit()),
+            ),
         };
         Ok(Self {
             enforced: spec.mode == Mode::Enforce,

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use crate::quota::{self, Fields};
 
-const PAGE: &str = include_str!("page.html");
+pub(crate) const PAGE: &str = include_str!("page.html");
 /// Answers are kept for waits up to this many seconds, which are nearly all of a flood's.
 const KEPT_WAITS: usize = 60;
 
@@ -69,18 +69,7 @@ impl Notice {
             Some(formats) => formats[format as usize].get_or_init(write).clone(),
             None => write(),
         };
-        let mut response = Response::new(answer.body);
-        *response.status_mut() = self.status;
-        let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, format.content_type());
-        headers.insert(
-            CACHE_CONTROL,
-            const { HeaderValue::from_static("no-store") },
-        );
-        if let Some(seconds) = answer.retry_after {
-            headers.insert(RETRY_AFTER, seconds);
-        }
-        response
+        respond(self.status, format, answer.body, answer.retry_after)
     }
 
     fn body(&self, format: Format, seconds: Option<u64>) -> String {
@@ -94,11 +83,11 @@ impl Notice {
         };
         match format {
             Format::Text => both() + "\n",
-            Format::Page => (self.page.as_deref().unwrap_or(PAGE))
-                .replace("{{title}}", &escaped(title))
-                .replace("{{advice}}", &advice)
-                .replace("{{retry_after}}", &seconds.unwrap_or(0).to_string())
-                .replace("{{message}}", &escaped(&self.sentence)),
+            Format::Page => {
+                let page = self.page.as_deref().unwrap_or(PAGE);
+                let page = page.replace("{{retry_after}}", &seconds.unwrap_or(0).to_string());
+                filled(&page, title, &self.sentence, &advice)
+            }
             Format::Problem => {
                 let mut problem = self.members.clone();
                 problem["title"] = title.into();
@@ -113,13 +102,43 @@ impl Notice {
     }
 }
 
-fn advice(seconds: u64) -> String {
-    let wait = match seconds {
+#[inline]
+pub(crate) fn respond(
+    status: StatusCode,
+    format: Format,
+    body: Bytes,
+    retry_after: Option<HeaderValue>,
+) -> Response<Bytes> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, format.content_type());
+    headers.insert(
+        CACHE_CONTROL,
+        const { HeaderValue::from_static("no-store") },
+    );
+    if let Some(seconds) = retry_after {
+        headers.insert(RETRY_AFTER, seconds);
+    }
+    response
+}
+
+pub(crate) fn filled(page: &str, title: &str, message: &str, advice: &str) -> String {
+    page.replace("{{title}}", &escaped(title))
+        .replace("{{advice}}", advice)
+        .replace("{{message}}", &escaped(message))
+}
+
+pub(crate) fn wait_in_words(seconds: u64) -> String {
+    match seconds {
         ..120 => counted(seconds, "second"),
         120..7200 => counted(seconds.div_ceil(60), "minute"),
         _ => counted(seconds.div_ceil(3600), "hour"),
-    };
-    format!("Try again in {wait}.")
+    }
+}
+
+fn advice(seconds: u64) -> String {
+    format!("Try again in {}.", wait_in_words(seconds))
 }
 
 /// All that one rule says to callers.

@@ -10,6 +10,7 @@ use http::{HeaderValue, Response, StatusCode};
 
 use super::proxy::X_FORWARDED_HOST;
 use crate::client::X_FORWARDED_FOR;
+use crate::gates::Custody;
 use crate::{Format, Limiter, Notice, RequestView};
 
 static X_FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
@@ -84,7 +85,7 @@ pub(super) async fn answer(limiter: &Limiter, peer: IpAddr, head: Parts) -> Resp
         peer,
         client: trust.client_by(named_in.unwrap_or(&usual), peer, &head.headers),
     };
-    let ruling = limiter.rule_on(engine, &request).await;
+    let ruling = limiter.rule_on(engine, &request, Custody::Described).await;
     match ruling.refusal(|| Format::accepted(&head.headers)) {
         Some(refusal) if for_nginx => in_headers(refusal),
         Some(refusal) => refusal,

@@ -5,7 +5,10 @@
 mod cases;
 mod escalation;
 mod like_nginx;
+mod overload;
 mod proxy;
 mod refusals;
 mod rig;
+mod rooms;
 mod rules;
+mod store;

@@ -11,6 +11,7 @@ use axum::http::{HeaderMap, StatusCode};
 use limiter_http::server::{Endpoints, Server, listen};
 use limiter_http::{Clock, Limiter, Origin};
 use limiter_policy::{Lists, Policy};
+use limiter_tests::Redis;
 use limiter_tests::http::{App, Connection, Message};
 use tempfile::TempDir;
 
@@ -26,7 +27,7 @@ pub enum Way {
     DecideForNginx,
 }
 
-/// Runs `test` through every way in. Loopback, where the test's client is, is a trusted proxy.
+/// Runs `test` through every way in, in memory and with a store. Loopback, where the test's client is, is a trusted proxy.
 pub fn each_way(policy: &str, test: impl Fn(&Rig)) {
     each_way_with(
         &[],
@@ -37,9 +38,19 @@ pub fn each_way(policy: &str, test: impl Fn(&Rig)) {
 
 /// The same, for a policy as it stands and the files that it names.
 pub fn each_way_with(files: &[(&str, &str)], policy: &str, test: impl Fn(&Rig)) {
+    let redis = Redis::start("");
     for way in [Way::Layer, Way::Proxy, Way::Decide, Way::DecideForNginx] {
         eprintln!("through {way:?}");
         test(&Rig::with_files(way, files, policy));
+        if let Some(url) = redis.as_ref().map(Redis::url) {
+            eprintln!("through {way:?}, with a store");
+            let store = format!(
+                "store = {{ url = '{url}', namespace = '{way:?}', deadline = '60s', on_failure = 'refuse' }}\n"
+            );
+            let mut rig = Rig::with_files(way, files, &(store.clone() + policy));
+            rig.store = store;
+            test(&rig);
+        }
     }
 }
 
@@ -51,6 +62,8 @@ pub struct Rig {
     pub server: Option<Server>,
     advance: Box<dyn Fn(Duration) + Send + Sync>,
     folder: TempDir,
+    /// Goes before the policy of each reload.
+    store: String,
 }
 
 pub fn loopback() -> (TcpListener, SocketAddr) {
@@ -111,11 +124,12 @@ impl Rig {
             server: Some(server),
             advance: Box::new(advance),
             folder,
+            store: String::new(),
         }
     }
 
     pub fn reload(&self, policy: &str) {
-        let (policy, lists) = load(&self.folder, policy);
+        let (policy, lists) = load(&self.folder, &(self.store.clone() + policy));
         self.limiter.reload(&policy, &lists).unwrap();
     }
 

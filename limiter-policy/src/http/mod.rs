@@ -1,11 +1,19 @@
-//! The HTTP tier's part of a policy: `[[http]]`, `[proxy]`, `[decide]` and `client_address`.
+//! The HTTP tier's part of a policy: its rules, servers, shedder, rooms and store.
 
 mod escalate;
 mod model;
 pub mod normal;
+mod queue;
+mod room;
 pub(crate) mod rules;
 pub(crate) mod servers;
+mod shed;
+pub(crate) mod store;
 mod words;
 
 pub use escalate::{Escalation, Penalty};
 pub use model::*;
+pub use queue::Queue;
+pub use room::Room;
+pub use shed::{Cap, Shed};
+pub use store::{OnFailure, Store};

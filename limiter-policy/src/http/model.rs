@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use limiter_common::rate::{Cost, Rate};
 
+use super::Queue;
 use crate::{Addresses, Limit, Mode, Per, Prefix};
 
 pub const MAX_HTTP_RULES: usize = 10_000;
@@ -30,6 +31,7 @@ pub struct HttpRule {
     pub costs: Vec<(String, Cost)>,
     /// If not empty, a response with any other status is refunded.
     pub count_status: Vec<u16>,
+    pub queue: Option<Queue>,
     pub wording: Wording,
     pub escalate: Option<super::Escalation>,
 }

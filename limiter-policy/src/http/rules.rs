@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use limiter_common::rate::{Cost, Rate, Unit};
 
+use super::servers::require_proxy;
 use super::{
-    Algorithm, HttpRule, KeyLists, KeySource, MAX_HTTP_RULES, Matching, QuotaHeaders, Wording,
-    normal,
+    Algorithm, HttpRule, KeyLists, KeySource, MAX_HTTP_RULES, Matching, Queue, QuotaHeaders,
+    Wording, normal,
 };
 use crate::parse::rule::{self, RULE_KEYS, Scope};
 use crate::parse::{Field, Parsed, Section};
@@ -23,8 +24,10 @@ const NARROWING_KEYS: [&str; 6] = [
     "keys",
     "count_status",
 ];
-const OTHER_KEYS: [&str; 9] = [
+const OTHER_KEYS: [&str; 11] = [
     "escalate",
+    "max_wait",
+    "max_waiting",
     "except_paths",
     "except_keys",
     "algorithm",
@@ -59,17 +62,12 @@ fn http_rule(root: &Section, rule: &Section, scope: &mut Scope) -> Parsed<HttpRu
     for key in NARROWING_KEYS {
         rule.get(key).map(Field::not_empty).transpose()?;
     }
-    if let Some(field) = rule.get("count_status")
-        && root.get("decide").is_some()
-        && root.get("proxy").is_none()
-    {
-        return Err(field.key_problem(
-            "`count_status` needs the response, which [decide] never sees",
-            "put [proxy] in front of the application, or remove `count_status`",
-        ));
+    if let Some(field) = rule.get("count_status") {
+        require_proxy(root, field, "`count_status` needs the response")?;
     }
     let name = scope.name(rule)?;
     let algorithm = algorithm(rule)?;
+    let queue = Queue::read(root, rule, &algorithm)?;
     let key = key(rule)?;
     Ok(HttpRule {
         name,
@@ -83,6 +81,7 @@ fn http_rule(root: &Section, rule: &Section, scope: &mut Scope) -> Parsed<HttpRu
         callers: callers(rule, &algorithm)?,
         costs: costs(rule, &algorithm)?,
         algorithm,
+        queue,
         count_status: rule.each("count_status", |field| field.integer(100..=599))?,
         wording: wording(rule)?,
         escalate: rule.optional("escalate", |it| super::escalate::escalation(root, it))?,
@@ -281,7 +280,7 @@ pub fn parse_path(text: &str) -> Result<String, TextError> {
     Err(TextError::new(cause, help))
 }
 
-fn parse_host(text: &str) -> Result<String, TextError> {
+pub(super) fn parse_host(text: &str) -> Result<String, TextError> {
     let host = normal::host(pattern(text)?.as_bytes());
     let allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.*:".contains(byte);
     if text.contains('/') || host.is_empty() || host[0] == b'.' || !host.iter().all(allowed) {

@@ -72,6 +72,20 @@ pub(crate) fn decide(table: &Field) -> Parsed<Decide> {
     })
 }
 
+/// For what `[decide]` cannot do. A policy with neither is for the tower layer, which can.
+pub(super) fn require_proxy(root: &Section, field: &Field, need: &str) -> Parsed<()> {
+    if root.get("decide").is_some() && root.get("proxy").is_none() {
+        return Err(field.key_problem(
+            format!("{need}, which [decide] never sees"),
+            format!(
+                "put [proxy] in front of the application, or remove `{}`",
+                field.key
+            ),
+        ));
+    }
+    Ok(())
+}
+
 fn is_served_by(upstream: &Upstream, listen: SocketAddr) -> bool {
     let authority = upstream.authority.replace("localhost:", "127.0.0.1:");
     authority.parse().is_ok_and(|upstream: SocketAddr| {
@@ -111,7 +125,7 @@ fn parse_upstream(text: &str) -> Result<Upstream, TextError> {
     }
 }
 
-fn parse_timeout(text: &str) -> Result<Duration, TextError> {
+pub(super) fn parse_timeout(text: &str) -> Result<Duration, TextError> {
     match text::parse_duration(text)? {
         timeout if timeout.is_zero() || timeout > LONGEST_TIMEOUT => Err(TextError::new(
             format!("{} cannot be a timeout", quoted(text)),

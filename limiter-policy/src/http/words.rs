@@ -2,7 +2,9 @@
 
 use limiter_common::rate::{Rate, Unit};
 
-use super::{Algorithm, ClientAddress, Escalation, HttpRule, KeyLists, KeySource};
+use super::{
+    Algorithm, ClientAddress, Escalation, HttpRule, KeyLists, KeySource, Queue, Room, Shed, Store,
+};
 use crate::describe::{amount_in_words, per_in_words, sources_in_words};
 use crate::text::{counted, printable, series};
 use crate::{Mode, Per, Policy, Warning, rate_in_words};
@@ -27,7 +29,10 @@ impl HttpRule {
             Algorithm::SlidingLog(_) => format!("exactly {rate}, in a sliding window"),
         };
         let excess = match self.mode {
-            Mode::Enforce => format!("gets a {}", self.wording.status),
+            Mode::Enforce => {
+                let waits = self.queue.map(Queue::in_words).unwrap_or_default();
+                format!("{waits}gets a {}", self.wording.status)
+            }
             Mode::Observe => "is only counted".to_owned(),
         };
         let costs = self.costs.iter();
@@ -103,6 +108,14 @@ impl HttpRule {
 }
 
 impl Policy {
+    /// A sentence or two for each room, the shedder and the store.
+    pub fn sections_in_words(&self) -> Vec<String> {
+        let rooms = self.rooms.iter().map(Room::in_words);
+        let shed = self.shed.iter().map(Shed::in_words);
+        let store = self.store.iter().map(Store::in_words);
+        rooms.chain(shed).chain(store).collect()
+    }
+
     pub(crate) fn http_warnings(&self) -> Vec<Warning> {
         let served = self.proxy.is_some() || self.decide.is_some();
         let behind_a_proxy = self.decide.is_some()
@@ -112,7 +125,8 @@ impl Policy {
                 .iter()
                 .any(|proxy| proxy.listen.ip().is_loopback());
         let mut warnings = Vec::new();
-        if !self.http.is_empty() && !served {
+        let has_rules = !self.http.is_empty() || !self.rooms.is_empty() || self.shed.is_some();
+        if has_rules && !served {
             warnings.push(Warning::new(
                 "no-way-in",
                 "`limiter run` will not enforce the HTTP rules: there is no [proxy] or [decide]",
@@ -128,6 +142,16 @@ impl Policy {
         }
         for rule in &self.http {
             warnings.extend(self.key_warning(rule, served));
+            if self.decide.is_some() && rule.queue.is_some() {
+                warnings.push(Warning::new(
+                    "max-wait-unseen",
+                    format!(
+                        "[decide] holds no request back, so there the rule `{}` admits at once what would have waited",
+                        rule.name
+                    ),
+                    "send this rule's paths through [proxy]",
+                ));
+            }
             if self.decide.is_some() && !rule.count_status.is_empty() {
                 warnings.push(Warning::new(
                     "count-status-unseen",

@@ -6,6 +6,7 @@ mod lines;
 mod page;
 mod record;
 mod snapshot;
+mod store;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -51,6 +52,8 @@ pub enum ListError {
         path: PathBuf,
         source: io::Error,
     },
+    #[error("cannot use {}, which [store] names", path.display())]
+    Store { path: PathBuf, source: io::Error },
 }
 
 /// A fault on one line of a list file, counted from 1.
@@ -127,6 +130,12 @@ impl Lists {
             loaded.lists.insert(key, page);
             loaded.paths.push(path);
         }
+        for (key, file) in policy.store.iter().flat_map(store::files) {
+            let path = base_dir.join(file);
+            let text = store::load(key, &path).or_else(|e| recover(key, e))?;
+            loaded.lists.insert(key.to_owned(), text);
+            loaded.paths.push(path);
+        }
         Ok(loaded)
     }
 
@@ -148,7 +157,11 @@ impl Lists {
 
     /// The `page` of the HTTP rule with this name.
     pub fn page(&self, rule: &str) -> Option<&str> {
-        match &self.lists.get(&page::key(rule))?.content {
+        self.text(&page::key(rule))
+    }
+
+    fn text(&self, key: &str) -> Option<&str> {
+        match &self.lists.get(key)?.content {
             Content::Page(text) => Some(text),
             _ => None,
         }

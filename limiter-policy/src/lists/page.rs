@@ -15,16 +15,16 @@ pub(super) fn key(rule: &str) -> String {
     format!("page of {rule}")
 }
 
+pub(super) fn read_text(path: &Path, largest: u64) -> io::Result<String> {
+    match encoding_rs::UTF_8.decode(&file::read(path, largest)?) {
+        (_, _, true) => Err(io::Error::other("it is not UTF-8 text: save it as that")),
+        (text, ..) if text.trim().is_empty() => Err(io::Error::other("it is empty")),
+        (text, ..) => Ok(text.into_owned()),
+    }
+}
+
 pub(super) fn load(rule: &str, path: &Path) -> Result<List, ListError> {
-    let read = || {
-        let bytes = file::read(path, LARGEST_PAGE)?;
-        match encoding_rs::UTF_8.decode(&bytes) {
-            (_, _, true) => Err(io::Error::other("it is not UTF-8 text: save it as that")),
-            (text, ..) if text.trim().is_empty() => Err(io::Error::other("it is empty")),
-            (text, ..) => Ok(text.into_owned()),
-        }
-    };
-    match read() {
+    match read_text(path, LARGEST_PAGE) {
         Ok(text) => Ok(List {
             entries: 0,
             content: Content::Page(text),

@@ -35,6 +35,9 @@ const TOP_KEYS: &[&str] = &[
     "client_address",
     "proxy",
     "decide",
+    "shed",
+    "room",
+    "store",
     "metrics",
 ];
 
@@ -83,6 +86,9 @@ fn policy(document: &Field) -> Parsed<Policy> {
         client_address: http::servers::client_address(&root)?,
         proxy: root.optional("proxy", http::servers::proxy)?,
         decide: root.optional("decide", http::servers::decide)?,
+        shed: root.optional("shed", |table| http::Shed::read(&root, table, &scope))?,
+        rooms: root.each("room", |table| http::Room::read(table, &mut scope))?,
+        store: root.optional("store", http::Store::read)?,
         metrics: root.optional("metrics", metrics)?,
         unused_lists: scope.unused_lists.take(),
         lists,

@@ -28,6 +28,8 @@ struct Report<'a> {
     valid: bool,
     interfaces: Vec<&'a str>,
     rules: Vec<RuleSummary>,
+    /// The rooms, the shedder and the store, in words.
+    sections: Vec<String>,
     lists: Vec<ListReport<'a>>,
     warnings: Vec<Warning>,
 }
@@ -67,6 +69,7 @@ impl Args {
                 .map(|interface| interface.name.as_str())
                 .collect(),
             rules: policy.summaries(self.callers.into()),
+            sections: policy.sections_in_words(),
             lists: lists.counts().map(list_report).collect(),
             warnings: policy.warnings(&lists),
         };
@@ -120,6 +123,9 @@ impl Report<'_> {
                 "  {}\n  Worst instant: {}",
                 rule.words, rule.worst_instant
             )?;
+        }
+        for words in &self.sections {
+            writeln!(out, "\n{words}")?;
         }
         self.warnings
             .iter()

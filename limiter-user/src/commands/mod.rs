@@ -15,6 +15,7 @@ mod manual;
 mod mode;
 mod replay;
 pub mod report;
+mod room;
 mod status;
 mod top;
 
@@ -46,6 +47,9 @@ pub enum Command {
     Deny(entries::Command),
     /// The panic switch: refuse nothing until told otherwise
     Mode(mode::Args),
+    /// Open, close or reset a waiting room
+    #[command(subcommand)]
+    Room(room::Command),
     /// Show what is attached, and the counters
     Status(status::Args),
     /// Watch the rates by rule, and the busiest and most refused sources
@@ -88,6 +92,7 @@ impl Command {
             Self::Allow(command) => command.run(paths, Treatment::Allow),
             Self::Deny(command) => command.run(paths, Treatment::Deny),
             Self::Mode(args) => args.run(paths),
+            Self::Room(command) => command.run(paths),
             Self::Status(args) => args.run(paths),
             Self::KernelLog(args) => args.run(paths),
             Self::Check(args) => args.run(paths),

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
+use limiter_http::GatesReport;
 use limiter_policy::text::{counted, format_count, format_size};
 
 use super::report;
@@ -119,6 +120,7 @@ fn print(status: &Status, out: &mut impl Write) -> io::Result<()> {
                 (http.server.upstream_timeouts, "timed out upstream"),
             ],
         )?;
+        print_gates(out, &http.gates)?;
     }
 
     if status.memory_bytes > 0 {
@@ -166,6 +168,28 @@ fn print(status: &Status, out: &mut impl Write) -> io::Result<()> {
         .drift
         .iter()
         .try_for_each(|drift| writeln!(out, "Drift: {drift}."))
+}
+
+fn print_gates(out: &mut impl Write, gates: &GatesReport) -> io::Result<()> {
+    if let Some(shed) = gates.shed {
+        let counts = [
+            (shed.in_flight, "in flight"),
+            (shed.cap.unwrap_or(0), "allowed in flight"),
+            (shed.counts.refused, "shed"),
+            (shed.counts.would_refuse, "would be shed"),
+        ];
+        print_counts(out, "Shedding", &counts)?;
+    }
+    if let Some(store) = &gates.store {
+        let counts = [
+            (store.decided, "decided there"),
+            (store.remembered, "refused without a call"),
+            (store.failed, "left to `on_failure`"),
+        ];
+        print_counts(out, "Store", &counts)?;
+    }
+    let mut rooms = gates.rooms.iter().map(super::room::in_words);
+    rooms.try_for_each(|words| writeln!(out, "{words}"))
 }
 
 fn print_counts(out: &mut impl Write, lead: &str, counts: &[(u64, &str)]) -> io::Result<()> {

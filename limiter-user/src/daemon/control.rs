@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
+use limiter_http::Steer;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -42,6 +43,8 @@ pub enum Request {
     Explain(IpAddr),
     /// Replies `null` once all that has been observed is in the state folder.
     SaveObservations,
+    /// Replies with a `RoomReport`.
+    Steer { name: String, steer: Steer },
 }
 
 impl Request {

@@ -8,6 +8,7 @@ mod keeper;
 mod lists;
 pub mod metrics;
 mod refusals;
+mod sharing;
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
@@ -23,6 +24,7 @@ use refusals::RefusalLog;
 use sd_notify::NotifyState;
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use crate::http_tier::HttpTier;
@@ -31,7 +33,7 @@ use crate::kernel::{Pins, Samples};
 use crate::observations::{Keep, Recorder};
 use crate::paths::Paths;
 use crate::sighting::Sighting;
-use crate::state::{Folder, State};
+use crate::state::{Folder, Kept, State};
 
 /// The state is read at least this often, in case a command died before it could call.
 const LOOK_EVERY: Duration = Duration::from_secs(5);
@@ -62,7 +64,8 @@ pub fn run(paths: &Paths, options: Options) -> Result<()> {
         folder,
         state: State::default(),
         is_thrown: false,
-        http: HttpTier::default(),
+        http: HttpTier::new(Kept::open(&paths.state_dir, "rooms")?),
+        sharing: sharing::start(paths)?,
         exporter: Exporter::new(paths),
         samples: Samples::since(&Pins::new(&paths.pin_dir), Timestamp::now()),
         requests: Vec::new(),
@@ -85,6 +88,8 @@ struct Daemon {
     /// The panic switch, thrown by a command that may be unable to save it.
     is_thrown: bool,
     http: HttpTier,
+    /// Why live entries are not being shared through the store.
+    sharing: watch::Receiver<Option<String>>,
     exporter: Exporter,
     samples: Samples,
     /// The HTTP tier's recent samples, for `top`.
@@ -137,12 +142,14 @@ impl Daemon {
                     if let Ok(Some(Answer::Offences(offences))) = self.http.ask(Question::Offences).await {
                         keeper.ban(offences);
                     }
+                    self.http.save_rooms().await;
                 }
             }
         }
         tracing::info!("stopping; the packet tier stays attached");
         notify(NotifyState::Stopping);
         self.save_observations().await;
+        self.http.save_rooms().await;
         // A successor may start while this one drains.
         drop((keeper, calls, seat));
         self.exporter.stop().await;
@@ -170,7 +177,13 @@ impl Daemon {
                     Some(Answer::Counters(counters)) => Some(counters),
                     _ => None,
                 },
-                faults: self.fault.iter().cloned().chain(keeper.faults()).collect(),
+                faults: self
+                    .fault
+                    .iter()
+                    .cloned()
+                    .chain(keeper.faults())
+                    .chain(self.sharing.borrow().clone())
+                    .collect(),
             }),
             Request::Requests { after } => {
                 self.sample_requests().await;
@@ -183,6 +196,7 @@ impl Daemon {
                 self.sample_requests().await;
                 Value::Null
             }
+            Request::Steer { name, steer } => json!(self.http.steer(name, *steer).await?),
             Request::Explain(address) => match self.http.ask(Question::Explain(*address)).await? {
                 Some(Answer::Explanation(rules)) => json!(rules),
                 _ => Value::Null,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use limiter_http::server::{Endpoints, Server};
-use limiter_http::{Clock, Cost, Engine, Limiter, Overrides, Rule};
+use limiter_http::{Claim, Clock, Cost, Engine, Limiter, Overrides, Rule};
 use limiter_policy::{Lists, Mode, Policy};
 use rustix::net::Shutdown;
 use tokio::signal::unix::{SignalKind, signal};
@@ -55,23 +55,27 @@ struct Tier {
 impl Tier {
     async fn obey(&mut self, channel: &mut Channel) -> Result<()> {
         while let Some((order, sockets)) = channel.receive(u32::MAX).await? {
-            let answer = self.carry_out(order, sockets);
+            let answer = self.carry_out(order, sockets).await;
             let answer = answer.unwrap_or_else(|error| Answer::Failed(format!("{error:#}")));
             channel.send(&answer, &[]).await?;
         }
         Ok(())
     }
 
-    fn carry_out(&mut self, order: Order, sockets: Vec<OwnedFd>) -> Result<Answer> {
+    async fn carry_out(&mut self, order: Order, sockets: Vec<OwnedFd>) -> Result<Answer> {
         Ok(match order {
             Order::Load {
                 policy,
                 lists,
                 live,
+                rooms,
             } => {
                 let policy = Policy::parse(&policy, Path::new("the policy"))?;
                 let endpoints = endpoints(&policy, sockets).context("a socket is missing")?;
                 self.limiter.reload(&policy, &Lists::from_bytes(&lists)?)?;
+                if let Err(error) = self.limiter.restore_rooms(&rooms) {
+                    tracing::error!("the rooms start afresh, since {error}");
+                }
                 self.set_live(live);
                 self.server.serve(endpoints)?;
                 Answer::Done
@@ -80,11 +84,15 @@ impl Tier {
                 self.set_live(live);
                 Answer::Done
             }
-            Order::Ask(Question::Counters) => Answer::Counters(self.counters()),
             Order::Ask(Question::Arrivals) => Answer::Arrivals(self.arrivals.take()),
+            Order::Ask(Question::Counters) => Answer::Counters(self.counters().await),
             Order::Ask(Question::Samples) => Answer::Samples(self.limiter.take_samples()),
             Order::Ask(Question::Offences) => Answer::Offences(self.limiter.take_offences()),
-            Order::Ask(Question::Explain(address)) => Answer::Explanation(self.explain(address)),
+            Order::Ask(Question::Explain(address)) => {
+                Answer::Explanation(self.explain(address).await)
+            }
+            Order::Steer(name, steer) => Answer::Room(self.limiter.steer_room(&name, steer).await?),
+            Order::SaveRooms => Answer::SavedRooms(self.limiter.save_rooms()),
         })
     }
 
@@ -97,7 +105,7 @@ impl Tier {
         });
     }
 
-    fn counters(&self) -> Counters {
+    async fn counters(&self) -> Counters {
         let (engine, now) = (self.limiter.engine(), self.limiter.clock().now());
         let of = |rule: &Rule| RuleCounters {
             name: rule.spec().name.clone(),
@@ -110,14 +118,21 @@ impl Tier {
             rules: engine.rules().iter().map(of).collect(),
             listed: engine.listed(),
             server: self.server.counts(),
+            gates: self.limiter.gates_report().await,
         }
     }
 
-    fn explain(&self, address: IpAddr) -> Vec<RuleStanding> {
-        let (engine, now) = (self.limiter.engine(), self.limiter.clock().now());
-        let standing = |rule: &Rule| {
-            let caller = rule.caller_at(address);
-            let reading = rule.counters().read(caller, Cost::ONE, now);
+    async fn explain(&self, address: IpAddr) -> Vec<RuleStanding> {
+        let engine = self.limiter.engine();
+        let mut claims = engine.claims_by_address(address);
+        self.limiter.read(&engine, &mut claims).await;
+        let standing = |Claim {
+                            rule,
+                            caller,
+                            reading,
+                            ..
+                        }| {
+            let rule = &engine.rules()[rule];
             RuleStanding {
                 name: rule.spec().name.clone(),
                 mode: mode(&engine, rule),
@@ -127,8 +142,7 @@ impl Tier {
                 wait: reading.wait.to_duration(),
             }
         };
-        let covering = engine.rules().iter().filter(|rule| rule.covers(address));
-        covering.map(standing).collect()
+        claims.into_iter().map(standing).collect()
     }
 }
 

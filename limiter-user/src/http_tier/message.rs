@@ -4,7 +4,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use limiter_http::server::ServerCounts;
-use limiter_http::{Ban, Caller, Counts, Offence, Pressure, Sample};
+use limiter_http::{
+    Ban, Caller, Counts, GatesReport, Offence, Pressure, RoomReport, Sample, Steer,
+};
 use limiter_policy::{AddressSet, Mode};
 use serde::{Deserialize, Serialize};
 
@@ -19,9 +21,13 @@ pub(super) enum Order {
         policy: String,
         lists: Vec<u8>,
         live: Live,
+        /// The rooms as an earlier process left them; empty unless this one is new.
+        rooms: Vec<u8>,
     },
     SetLive(Live),
     Ask(Question),
+    Steer(String, Steer),
+    SaveRooms,
 }
 
 /// The live entries that have not expired, and the panic switch.
@@ -52,6 +58,8 @@ pub enum Answer {
     Done,
     Failed(String),
     Counters(Counters),
+    Room(RoomReport),
+    SavedRooms(Vec<u8>),
     Samples(Vec<Sample>),
     Arrivals(Vec<Arrival>),
     Offences(Vec<Offence>),
@@ -65,6 +73,7 @@ pub struct Counters {
     /// What `allow` admitted, and what `deny` refused or would have.
     pub listed: Counts,
     pub server: ServerCounts,
+    pub gates: GatesReport,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -7,13 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use limiter_http::{RoomReport, Steer};
 use limiter_policy::Policy;
+use limiter_policy::text::quoted;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
 use super::channel::Channel;
 use super::message::{Answer, Live, Order, Question};
-use crate::state::{Applied, Ban, Entry, PolicyId, Setting, Treatment};
+use crate::state::{Applied, Ban, Entry, Kept, PolicyId, Setting, Treatment};
 
 /// Long enough to load the largest lists on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -27,6 +29,8 @@ pub struct HttpTier {
     process: Option<Process>,
     /// What the process was last given.
     holds: Option<(PolicyId, Live)>,
+    /// The waiting rooms as they were a second ago at most, for the next process.
+    rooms: Kept,
 }
 
 #[derive(Clone)]
@@ -43,6 +47,13 @@ pub struct Process {
 }
 
 impl HttpTier {
+    pub fn new(rooms: Kept) -> Self {
+        Self {
+            rooms,
+            ..Self::default()
+        }
+    }
+
     /// Makes the tier match `setting`, whose policy `load` reads if the tier does not hold it yet.
     /// After a failure the tier goes on as it was.
     pub async fn follow(
@@ -52,7 +63,7 @@ impl HttpTier {
     ) -> Result<()> {
         let live = Live::of(setting);
         let Some(id) = setting.policy else {
-            *self = Self::default();
+            *self = Self::new(std::mem::take(&mut self.rooms));
             return Ok(());
         };
         match &self.holds {
@@ -64,6 +75,8 @@ impl HttpTier {
             _ => self.load(load(id)?, live.clone()).await?,
         }
         self.holds = Some((id, live));
+        // A new room's secret is saved before anything rests on it.
+        self.save_rooms().await;
         Ok(())
     }
 
@@ -73,6 +86,10 @@ impl HttpTier {
             // Its channel closes, so it drains and ends.
             self.process = None;
         } else {
+            let mut rooms = Vec::new();
+            if self.process.is_none() || self.holds.is_none() {
+                rooms = self.rooms.content().to_vec();
+            }
             if self.process.is_none() {
                 self.process =
                     Some(Process::start("serve-http").context("cannot start the HTTP process")?);
@@ -81,6 +98,7 @@ impl HttpTier {
                 lists: applied.lists.to_bytes(),
                 policy: applied.text,
                 live,
+                rooms,
             };
             let fds: Vec<_> = sockets.iter().map(|bound| bound.socket.as_fd()).collect();
             self.order(&order, &fds).await?;
@@ -143,6 +161,27 @@ impl HttpTier {
         match self.process {
             Some(_) => self.order(&Order::Ask(question), &[]).await.map(Some),
             None => Ok(None),
+        }
+    }
+
+    pub async fn steer(&mut self, name: &str, steer: Steer) -> Result<RoomReport> {
+        let answer = self.order(&Order::Steer(name.to_owned(), steer), &[]).await;
+        let Answer::Room(room) =
+            answer.with_context(|| format!("cannot steer the room {}", quoted(name)))?
+        else {
+            bail!("the HTTP process gave a strange answer");
+        };
+        self.save_rooms().await;
+        Ok(room)
+    }
+
+    /// A process that does not answer is reported as lost.
+    pub async fn save_rooms(&mut self) {
+        if self.holds.is_some()
+            && let Ok(Answer::SavedRooms(rooms)) = self.order(&Order::SaveRooms, &[]).await
+            && let Err(error) = self.rooms.save(rooms)
+        {
+            tracing::error!("{error:#}");
         }
     }
 

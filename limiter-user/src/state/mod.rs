@@ -3,6 +3,7 @@
 mod applied;
 mod ban;
 mod folder;
+mod kept;
 mod list_index;
 mod staged_file;
 
@@ -14,6 +15,7 @@ pub use ban::Ban;
 pub use folder::{Folder, Lock};
 use ipnet::IpNet;
 use jiff::Timestamp;
+pub use kept::Kept;
 use limiter_policy::XdpMode;
 use serde::{Deserialize, Serialize};
 pub use staged_file::StagedFile;

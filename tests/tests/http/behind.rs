@@ -8,6 +8,8 @@ use limiter_tests::address::Family::V4;
 use limiter_tests::http::{App, Connection, Daemon, Message, head};
 use limiter_tests::{Lab, Outcome, eventually, installed};
 
+const ROOM: &str = "[[room]]\nname = 'sale'\npaths = ['/sale']\nadmit = '100/s'\nburst = 100";
+
 fn example(name: &str) -> PathBuf {
     fs::canonicalize(format!("{}/../examples/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
@@ -18,7 +20,7 @@ fn serves_and_limits(lab: &Lab, server: &mut Command, quota_on_admitted: bool) {
     let policy = fs::read_to_string(example("decide.toml")).unwrap();
     lab.write(
         "limiter.toml",
-        format!("deny = ['{}']\n{policy}", V4.caller(66)),
+        format!("deny = ['{}']\n{policy}\n{ROOM}", V4.caller(66)),
     );
     let daemon = Daemon::start(&mut lab.command("run"));
     let _server = server
@@ -100,6 +102,12 @@ fn serves_and_limits(lab: &Lab, server: &mut Command, quota_on_admitted: bool) {
             quota().starts_with("\"sign-in\";r=")
         });
     }
+
+    eventually("a room gives a pass that gets its holder in", || {
+        let cookie = ask(2, "POST /sale", &[]).unwrap().header("set-cookie");
+        let holder = ask(2, "POST /sale", &[&format!("Cookie: {cookie}")]);
+        cookie.starts_with("limiter-room-sale=") && holder.unwrap().body == "hello\n"
+    });
 
     drop(daemon);
     eventually("everyone is served while limiter is down", || {

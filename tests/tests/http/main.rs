@@ -3,3 +3,4 @@
 mod behind;
 mod fail2ban;
 mod process;
+mod shared;

@@ -1,6 +1,7 @@
 //! Serves Prometheus. An unprivileged child speaks the HTTP, and can ask for nothing but the text.
 
 pub mod child;
+mod gates;
 mod render;
 
 use std::net::{SocketAddr, TcpListener};

@@ -8,11 +8,11 @@ use crate::status::{RuleStatus, Status};
 
 const VERDICTS: [&str; 3] = ["admitted", "refused", "would_refuse"];
 
-struct Page(Registry);
+pub(super) struct Page(Registry);
 
 impl Page {
     /// A name that ends in `_total` is a counter's, and any other a gauge's.
-    fn add<'a, const N: usize>(
+    pub fn add<'a, const N: usize>(
         &self,
         (name, help): (&str, &str),
         labels: [&str; N],
@@ -40,6 +40,7 @@ pub fn render(status: &Status) -> Result<String> {
     add_tables(&page, status)?;
     add_health(&page, status)?;
     if let Some(http) = &status.http {
+        super::gates::add(&page, &http.gates)?;
         let connections = ("http_connections", "Client connections that are open.");
         page.add(connections, [], [([], http.server.connections)])?;
         let failures = [

@@ -1,0 +1,177 @@
+//! Waiting rooms: who goes in, and what the rest are told.
+
+mod book;
+mod ledger;
+mod page;
+mod token;
+
+use std::collections::BTreeMap;
+
+use book::{Book, Replica};
+use bytes::Bytes;
+use http::header::{ACCEPT, SET_COOKIE};
+use http::{HeaderName, HeaderValue, Response};
+use ledger::Outcome;
+pub use ledger::{Phase, RoomReport, Steer};
+use limiter_policy::http as spec;
+use page::Words;
+use token::Signed;
+
+use crate::engine::keys::Place;
+use crate::engine::patterns::Patterns;
+use crate::engine::rule::Subject;
+use crate::store::{Store, Unavailable};
+use crate::{Clock, Format, Limiter, RequestView, locked};
+
+static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+/// A ticket outlasts a browser's restart, and any queue.
+const TICKET_SECONDS: u64 = 30 * 86_400;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RoomError {
+    #[error("the policy in force has no such room\n  try: limiter status, which lists them")]
+    Unknown,
+    #[error("the room is kept in the store, which does not answer")]
+    Store(#[from] Unavailable),
+    #[error("the saved rooms are damaged")]
+    Damaged(#[from] postcard::Error),
+}
+
+pub(crate) struct Room {
+    hosts: Patterns,
+    paths: Patterns,
+    except_paths: Patterns,
+    cookie: Place,
+    book: Book,
+}
+
+/// A person may go in, with a `Set-Cookie` if their pass is new; or gets this response.
+pub(crate) type Admission = Result<Option<HeaderValue>, Response<Bytes>>;
+
+fn cookie_name(room: &spec::Room) -> String {
+    format!("limiter-room-{}", room.name)
+}
+
+impl Room {
+    pub fn new(
+        spec: &spec::Room,
+        clock: &Clock,
+        store: Option<&Store>,
+        earlier: Option<&Self>,
+    ) -> Self {
+        Self {
+            hosts: Patterns::of_texts(&spec.hosts),
+            paths: Patterns::of_paths(&spec.paths),
+            except_paths: Patterns::of_paths(&spec.except_paths),
+            cookie: Place::Cookie(cookie_name(spec).into_bytes().into()),
+            book: Book::new(spec, clock, store, earlier.map(|room| &room.book)),
+        }
+    }
+
+    pub fn spec(&self) -> &spec::Room {
+        self.book.room()
+    }
+
+    pub fn covers(&self, subject: &Subject<impl RequestView>) -> bool {
+        (self.paths.is_empty() || self.paths.matches(subject.path()))
+            && (self.hosts.is_empty() || self.hosts.matches(subject.host()))
+            && !self.except_paths.matches(subject.path())
+    }
+
+    fn cookie_of(&self, request: &impl RequestView) -> Option<Signed> {
+        Signed::parse(&self.cookie.find(request)?)
+    }
+
+    /// Answers those who hold a pass, or a place that has not been called. It changes nothing.
+    pub async fn recognise(&self, request: &impl RequestView) -> Option<Admission> {
+        let outcome = self.book.look(&self.cookie_of(request)?).await?;
+        Some(self.tell(outcome, request))
+    }
+
+    /// Lets the person in, or gives them a place.
+    pub async fn receive(&self, request: &impl RequestView) -> Admission {
+        self.tell(self.book.visit(self.cookie_of(request)).await, request)
+    }
+
+    fn tell(&self, outcome: Outcome, request: &impl RequestView) -> Admission {
+        let cookie = |token: Signed, seconds: u64| {
+            let is_tls = request.header(&X_FORWARDED_PROTO).any(|it| it == b"https");
+            let (name, secure) = (
+                cookie_name(self.spec()),
+                if is_tls { "; Secure" } else { "" },
+            );
+            let token = token.text();
+            let line = format!(
+                "{name}={token}; Path=/; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}"
+            );
+            HeaderValue::try_from(line).expect("rooms have plain names")
+        };
+        match outcome {
+            Outcome::Enter(pass) => {
+                Ok(pass.map(|(pass, lasts)| cookie(pass, lasts.div_ceil(1000))))
+            }
+            Outcome::Wait(standing, ticket) => {
+                let words = Words::of(self.spec(), &standing, self.book.now());
+                Err(self.say(&words, request, ticket.map(|it| cookie(it, TICKET_SECONDS))))
+            }
+        }
+    }
+
+    /// Gives a new pass on a page that reloads, where the application's response is out of reach.
+    pub fn hand_over(&self, pass: HeaderValue, request: &impl RequestView) -> Response<Bytes> {
+        self.say(&Words::admitted(), request, Some(pass))
+    }
+
+    fn say(
+        &self,
+        words: &Words,
+        request: &impl RequestView,
+        cookie: Option<HeaderValue>,
+    ) -> Response<Bytes> {
+        let mut response = words.response(self.spec(), Format::among(request.header(&ACCEPT)));
+        response
+            .headers_mut()
+            .extend(cookie.map(|line| (SET_COOKIE, line)));
+        response
+    }
+
+    pub async fn report(&self) -> RoomReport {
+        self.book.report().await
+    }
+}
+
+impl Limiter {
+    /// Opens, closes or resets a room, on every box that shares the store.
+    pub async fn steer_room(&self, name: &str, steer: Steer) -> Result<RoomReport, RoomError> {
+        let engine = self.engine();
+        let room = engine.rooms().iter().find(|room| room.spec().name == name);
+        let room = room.ok_or(RoomError::Unknown)?;
+        room.book.steer(steer).await?;
+        Ok(room.report().await)
+    }
+
+    /// Every room's queue, seats and secret. Whoever reads this can make passes.
+    pub fn save_rooms(&self) -> Vec<u8> {
+        let engine = self.engine();
+        let saved = |room: &Room| (room.spec().name.clone(), locked(room.book.copy()).clone());
+        let rooms: BTreeMap<_, _> = engine.rooms().iter().map(saved).collect();
+        if rooms.is_empty() {
+            return Vec::new();
+        }
+        postcard::to_allocvec(&rooms).expect("a vector has room")
+    }
+
+    /// Takes up what [`Limiter::save_rooms`] gave, so that a restart loses no place or pass.
+    pub fn restore_rooms(&self, saved: &[u8]) -> Result<(), RoomError> {
+        if saved.is_empty() {
+            return Ok(());
+        }
+        let mut saved: BTreeMap<String, Replica> = postcard::from_bytes(saved)?;
+        for room in self.engine().rooms() {
+            if let Some(copy) = saved.remove(&room.spec().name) {
+                *locked(room.book.copy()) = copy;
+            }
+        }
+        Ok(())
+    }
+}

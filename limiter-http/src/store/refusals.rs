@@ -1,0 +1,76 @@
+//! The refusals that the store gave lately. Other boxes can only add to a caller's debt, so until a
+//! refusal's wait is over, the same request needs no call.
+
+use std::hash::BuildHasher;
+use std::sync::Mutex;
+
+use foldhash::fast::RandomState;
+use limiter_common::bucket::Ticks;
+
+use crate::{Caller, Claim, Reading, locked};
+
+const SLOTS: usize = 16_384;
+/// A caller that mixes more costs than this asks the store more often.
+const COSTS: u64 = 4;
+
+/// It is of a fixed size, and a newcomer takes the slot of whoever was there.
+pub(super) struct Refusals {
+    slots: Box<[Mutex<Option<Refusal>>]>,
+    hasher: RandomState,
+}
+
+#[derive(Clone, Copy)]
+struct Refusal {
+    subject: (u64, Caller, u64),
+    reading: Reading,
+    at: Ticks,
+    lasts: Ticks,
+}
+
+impl Refusals {
+    pub fn new() -> Self {
+        Self {
+            slots: (0..SLOTS).map(|_| Mutex::new(None)).collect(),
+            hasher: RandomState::default(),
+        }
+    }
+
+    fn slot(&self, rule: u64, caller: Caller, way: u64) -> &Mutex<Option<Refusal>> {
+        &self.slots[self.hasher.hash_one((rule, caller, way)) as usize % SLOTS]
+    }
+
+    fn way(&self, claim: &Claim) -> u64 {
+        self.hasher.hash_one(claim.cost.0) % COSTS
+    }
+
+    /// Keeps a refused claim's reading, which was true `at` that time, for no more than `longest`.
+    pub fn keep(&self, rule: u64, claim: &Claim, at: Ticks, longest: Ticks) {
+        *locked(self.slot(rule, claim.caller, self.way(claim))) = Some(Refusal {
+            subject: (rule, claim.caller, claim.cost.0),
+            reading: claim.reading,
+            at,
+            lasts: claim.reading.wait.min(longest),
+        });
+    }
+
+    /// The reading that the store would give now, if it is known to be a refusal.
+    pub fn recall(&self, rule: u64, claim: &Claim, now: Ticks) -> Option<Reading> {
+        let kept = (*locked(self.slot(rule, claim.caller, self.way(claim))))?;
+        let (age, reading) = (now.after(kept.at), kept.reading);
+        let stands = kept.subject == (rule, claim.caller, claim.cost.0) && age < kept.lasts;
+        let is_bucket = reading.renews_in == Ticks(0);
+        stands.then(|| Reading {
+            wait: reading.wait.after(age),
+            used: reading
+                .used
+                .saturating_sub(if is_bucket { age.0 } else { 0 }),
+            renews_in: reading.renews_in.after(age),
+        })
+    }
+
+    pub fn forget(&self, rule: u64, caller: Caller) {
+        for way in 0..COSTS {
+            *locked(self.slot(rule, caller, way)) = None;
+        }
+    }
+}

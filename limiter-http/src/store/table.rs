@@ -1,0 +1,66 @@
+//! A table of texts that all boxes edit, for the live `allow` and `deny` entries.
+
+use std::collections::BTreeMap;
+use std::sync::{LazyLock, mpsc};
+use std::time::Duration;
+
+use redis::Script;
+use tokio::time::Instant;
+
+use super::{Store, Unavailable};
+
+static EDIT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("table.lua")));
+/// No request waits for this, and the table may be large.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub enum Edit {
+    Set {
+        key: String,
+        value: String,
+    },
+    /// Leaves the row if another box has given it a new value.
+    Remove {
+        key: String,
+        value: String,
+    },
+}
+
+pub struct Snapshot {
+    /// Changes when the store loses the table.
+    pub origin: String,
+    /// Changes with each edit.
+    pub stamp: String,
+    /// `None` if the stamp is the one that was known.
+    pub rows: Option<BTreeMap<String, String>>,
+}
+
+impl Store {
+    /// Makes the edits as one step, and reads the table if it has changed. This blocks.
+    pub fn edit_table(
+        &self,
+        name: &str,
+        known: &str,
+        edits: &[Edit],
+    ) -> Result<Snapshot, Unavailable> {
+        let mut call = EDIT.key(self.link.key(name));
+        call.arg(known).arg(fastrand::u64(..));
+        for edit in edits {
+            match edit {
+                Edit::Set { key, value } => call.arg("set").arg(key).arg(value),
+                Edit::Remove { key, value } => call.arg("remove").arg(key).arg(value),
+            };
+        }
+        let (link, (reply, replied)) = (self.link.clone(), mpsc::channel());
+        self.spawn(
+            async move { drop(reply.send(link.call(&call, Instant::now() + PATIENCE).await)) },
+        );
+        let (origin, stamp, mut rows): (String, String, BTreeMap<String, String>) =
+            replied.recv().unwrap_or(Err(Unavailable))?;
+        rows.retain(|key, _| !key.starts_with('#'));
+        Ok(Snapshot {
+            rows: (stamp != known).then_some(rows),
+            origin,
+            stamp,
+        })
+    }
+}

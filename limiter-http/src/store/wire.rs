@@ -1,0 +1,168 @@
+//! A batch of decisions as `counters.lua` takes it, and its reply. Numbers are little-endian
+//! doubles unless marked, and times are in microseconds.
+//!
+//! ```text
+//! batch:  time (0 for the store's) | spare seconds | errand…
+//! errand: kind (u8) | claims (u16) | charged at | claim…
+//! claim:  key's index (u32) | algorithm (u8) | enforced (u8) | never fits (u8) | cost | limit | time
+//! reply:  time | for each claim: wait (-1 for never) | used | renews in
+//! ```
+
+use std::sync::LazyLock;
+
+use bytes::{Buf, BufMut};
+use foldhash::HashMap;
+use limiter_common::bucket::Ticks;
+use limiter_policy::http::{Algorithm, HttpRule};
+use redis::{Script, ScriptInvocation};
+use siphasher::sip::SipHasher13;
+
+use super::Link;
+use crate::{Caller, Claim, Clock, Reading};
+
+static COUNT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("counters.lua")));
+const MICROSECOND: f64 = Ticks::from_nanos(1000).0 as f64;
+/// A manual clock stands still while the store's own expires keys.
+const SPARE_SECONDS_BY_HAND: f64 = 86_400.0;
+
+/// One rule, as the store knows it.
+pub(super) struct Terms {
+    /// A digest of the name and the numbers, so that a changed limit starts afresh.
+    pub id: u64,
+    key_start: String,
+    algorithm: u8,
+    at_once: u64,
+    /// A bucket's capacity in tokens and one token's time, or a window's limit and length.
+    limit: f64,
+    time: f64,
+    /// One unit of what is used, in the terms of [`Reading::used`].
+    unit: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Errand {
+    Charge,
+    Refund { charged_at: u64 },
+    Read,
+}
+
+impl Terms {
+    pub fn new(rule: &HttpRule, link: &Link) -> Self {
+        let rate = rule.algorithm.rate();
+        let window = |algorithm| {
+            (
+                algorithm,
+                rate.amount() as f64,
+                rate.period().as_micros().max(1) as f64,
+                1,
+            )
+        };
+        let (algorithm, limit, time, unit) = match rule.algorithm {
+            Algorithm::Bucket(bucket) => {
+                let capacity = bucket.pace.capacity().0 + rule.credit().0;
+                let price = bucket.pace.event_price().0;
+                let tokens = (capacity / price) as f64 + (capacity % price) as f64 / price as f64;
+                (1, tokens, price as f64 / MICROSECOND, price)
+            }
+            Algorithm::FixedWindow(_) => window(2),
+            Algorithm::SlidingWindow(_) => window(3),
+            Algorithm::SlidingLog(_) => window(4),
+        };
+        let name = &rule.name;
+        let id = SipHasher13::new().hash(format!("{name} {algorithm} {limit} {time}").as_bytes());
+        Self {
+            id,
+            key_start: link.key(&format!("{name}:{:08x}:", id >> 32)),
+            algorithm,
+            at_once: rule.algorithm.at_once(),
+            limit,
+            time,
+            unit,
+        }
+    }
+
+    /// The next reading of a reply; `None` if it is cut short.
+    pub fn reading(&self, reply: &mut &[u8]) -> Option<Reading> {
+        let mut next = || reply.try_get_f64_le().ok();
+        let (wait, used, renews_in) = (next()?, next()?, next()?);
+        let ticks = |micros: f64| Ticks((micros * MICROSECOND) as u64);
+        // A hair over a whole token would show as one fewer left.
+        let part = (used.fract() - 1e-9) * self.unit as f64;
+        Some(Reading {
+            wait: if wait < 0.0 {
+                Reading::NEVER
+            } else {
+                ticks(wait)
+            },
+            used: (used as u64).saturating_mul(self.unit) + part as u64,
+            renews_in: ticks(renews_in),
+        })
+    }
+}
+
+pub(super) struct Batch {
+    call: ScriptInvocation<'static>,
+    keys: HashMap<(u64, Caller), u32>,
+    key: Vec<u8>,
+    bytes: Vec<u8>,
+}
+
+impl Batch {
+    pub fn new(clock: &Clock, errands: usize) -> Self {
+        let (time, spare_seconds) = match clock.is_manual() {
+            true => ((clock.now().utc_nanos / 1000) as f64, SPARE_SECONDS_BY_HAND),
+            false => (0.0, 1.0),
+        };
+        let mut bytes = Vec::with_capacity(64 * errands);
+        bytes.put_f64_le(time);
+        bytes.put_f64_le(spare_seconds);
+        Self {
+            call: COUNT.prepare_invoke(),
+            keys: HashMap::with_capacity_and_hasher(errands, Default::default()),
+            key: Vec::new(),
+            bytes,
+        }
+    }
+
+    pub fn push(&mut self, errand: Errand, claims: &[Claim], rules: &[Terms]) {
+        let (kind, charged_at) = match errand {
+            Errand::Charge => (0, 0),
+            Errand::Refund { charged_at } => (1, charged_at),
+            Errand::Read => (2, 0),
+        };
+        self.bytes.put_u8(kind);
+        self.bytes.put_u16_le(claims.len() as u16);
+        self.bytes.put_f64_le(charged_at as f64);
+        for claim in claims {
+            let terms = &rules[claim.rule];
+            let index = self.index(terms, claim.caller);
+            let never_fits = claim.cost.0 > terms.at_once;
+            self.bytes.put_u32_le(index);
+            self.bytes
+                .extend([terms.algorithm, claim.enforced.into(), never_fits.into()]);
+            for number in [claim.cost.0 as f64, terms.limit, terms.time] {
+                self.bytes.put_f64_le(number);
+            }
+        }
+    }
+
+    /// The key's place in `KEYS`, counted from one.
+    fn index(&mut self, terms: &Terms, caller: Caller) -> u32 {
+        let next = self.keys.len() as u32 + 1;
+        *self.keys.entry((terms.id, caller)).or_insert_with(|| {
+            let mut digits = [0; 32];
+            hex::encode_to_slice(caller.bits().to_be_bytes(), &mut digits).expect("two a byte");
+            self.key.clear();
+            self.key.extend(terms.key_start.as_bytes());
+            self.key
+                .extend(digits.iter().skip_while(|digit| **digit == b'0'));
+            self.call.key(&self.key[..]);
+            next
+        })
+    }
+
+    pub fn into_call(mut self) -> ScriptInvocation<'static> {
+        self.call.arg(self.bytes);
+        self.call
+    }
+}

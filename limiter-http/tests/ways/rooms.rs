@@ -1,0 +1,236 @@
+//! `[[room]]`.
+
+use std::process::{Command, Stdio};
+
+use limiter_http::{Phase, RoomReport, Steer};
+use limiter_tests::http::Message;
+use limiter_tests::{Outcome, eventually, installed};
+use serde_json::Value;
+
+use crate::rig::{Rig, Way, block_on, each_way};
+
+pub fn room(keys: &str) -> String {
+    format!("room = [{{ name = 'sale', paths = ['/buy/*'], admit = '1/4s', burst = 1, {keys} }}]\n")
+}
+
+pub fn report(rig: &Rig) -> RoomReport {
+    block_on(rig.limiter.gates_report()).rooms.remove(0)
+}
+
+pub fn steer(rig: &Rig, steer: Steer) {
+    block_on(rig.limiter.steer_room("sale", steer)).unwrap();
+}
+
+/// An app that keeps its cookie.
+#[derive(Clone, Default)]
+pub struct Person(pub String);
+
+impl Person {
+    fn get(&mut self, rig: &Rig) -> Message {
+        let cookie = format!("Cookie: theme=dark; {}", self.0);
+        let answer = rig.ask("GET /buy/1", &["Accept: application/json", &cookie]);
+        if let Some((cookie, _)) = answer.header("set-cookie").split_once(';') {
+            self.0 = cookie.to_owned();
+            assert_eq!(answer.header("cache-control"), "no-store");
+        }
+        answer
+    }
+
+    /// `in`, a position, or the room's state.
+    pub fn ask(&mut self, rig: &Rig) -> String {
+        let answer = self.get(rig);
+        if answer.status() == 200 {
+            return "in".to_owned();
+        }
+        let told: Value = serde_json::from_str(&answer.body).expect(&answer.body);
+        match told["state"].as_str().expect(&answer.body) {
+            "admitted" if !rig.sees_responses() => self.ask(rig),
+            "waiting" => told["position"].to_string(),
+            state => state.to_owned(),
+        }
+    }
+}
+
+fn ask_all<const N: usize>(rig: &Rig, people: &mut [Person; N]) -> [String; N] {
+    people.each_mut().map(|person| person.ask(rig))
+}
+
+#[test]
+fn people_enter_in_order_and_reloading_changes_nothing() {
+    each_way(&room(""), |rig| {
+        let mut people: [Person; 3] = Default::default();
+        for _ in 0..3 {
+            assert_eq!(ask_all(rig, &mut people), ["in", "1", "2"]);
+        }
+        rig.reload(&room("pass = '1h'"));
+        rig.advance_ms(4000);
+        people.reverse();
+        assert_eq!(ask_all(rig, &mut people), ["1", "in", "in"]);
+        assert_eq!(rig.ask("GET /", &[]).status(), 200);
+        assert_eq!((report(rig).waiting, report(rig).admitted), (1, 2));
+    });
+}
+
+#[test]
+fn a_forged_or_expired_pass_joins_the_queue() {
+    each_way(&room("pass = '3s'"), |rig| {
+        let mut holder = Person::default();
+        assert_eq!(holder.ask(rig), "in");
+        let value = holder.0.find('=').unwrap() + 1;
+        for (position, index) in (1..).zip([value + 1, value + 5, holder.0.len() - 1]) {
+            let mut forged = holder.clone();
+            let other = if holder.0.as_bytes()[index] == b'0' {
+                "1"
+            } else {
+                "0"
+            };
+            forged.0.replace_range(index..=index, other);
+            assert_eq!(forged.ask(rig), position.to_string());
+        }
+        assert_eq!(Person("limiter-room-sale=<b>".into()).ask(rig), "4");
+        rig.advance_ms(3000);
+        assert_eq!(holder.ask(rig), "5");
+    });
+}
+
+#[test]
+fn a_ticket_used_twice_takes_one_seat_and_gains_no_time() {
+    each_way(&room("pass = '2s'"), |rig| {
+        let mut people: [Person; 3] = Default::default();
+        ask_all(rig, &mut people);
+        rig.advance_ms(4000);
+        let replay = || people[1].clone().ask(rig);
+        assert_eq!([replay(), replay()], ["in", "in"]);
+        assert_eq!(report(rig).admitted, 2);
+        rig.advance_ms(2000);
+        assert_eq!(replay(), "2");
+    });
+}
+
+#[test]
+fn a_latecomer_is_honoured_for_three_minutes() {
+    each_way(&room(""), |rig| {
+        let mut people: [Person; 3] = Default::default();
+        ask_all(rig, &mut people);
+        for (ms, who, told) in [(8000, 0, "in"), (170_000, 1, "in"), (11_000, 0, "in")] {
+            rig.advance_ms(ms);
+            assert_eq!(people[who].ask(rig), told);
+        }
+        assert_eq!(
+            [Person::default().ask(rig), people[2].ask(rig)],
+            ["in", "1"]
+        );
+    });
+}
+
+#[test]
+fn polls_spend_no_tokens_but_taking_a_place_does() {
+    each_way(
+        &(room("") + "http = [{ name = 'r', rate = '1/h', burst = 3 }]"),
+        |rig| {
+            Person::default().ask(rig);
+            let mut waiting = Person::default();
+            assert!((0..10).all(|_| waiting.ask(rig) == "1"));
+            assert_eq!(
+                [503, 429],
+                [(); 2].map(|()| Person::default().get(rig).status())
+            );
+            assert_eq!(waiting.ask(rig), "1");
+        },
+    );
+}
+
+#[test]
+fn those_beyond_the_seats_are_told_at_once() {
+    each_way(&room("seats = 2"), |rig| {
+        let mut people: [Person; 3] = Default::default();
+        assert_eq!(ask_all(rig, &mut people), ["in", "1", "too-far-back"]);
+        rig.advance_ms(9000);
+        assert_eq!(ask_all(rig, &mut people), ["in", "in", "sold-out"]);
+        let answer = Person::default().get(rig);
+        assert_eq!((answer.status(), &*answer.header("retry-after")), (410, ""));
+    });
+}
+
+#[test]
+fn it_keeps_its_hours_unless_it_is_steered() {
+    let hours = "opens = 2024-10-04T00:01:00Z, closes = '2024-10-04T02:05:00+02:00'";
+    each_way(&room(hours), |rig| {
+        let mut people: [Person; 1] = Default::default();
+        assert_eq!(ask_all(rig, &mut people), ["not-open-yet"]);
+        rig.advance_ms(60_000);
+        assert_eq!(ask_all(rig, &mut people), ["in"]);
+        let mut people = [people[0].clone(), Person::default()];
+        assert_eq!(ask_all(rig, &mut people), ["in", "1"]);
+
+        steer(rig, Steer::Close);
+        rig.advance_ms(200_000);
+        assert_eq!(ask_all(rig, &mut people), ["in", "paused"]);
+        steer(rig, Steer::Open);
+        assert_eq!(ask_all(rig, &mut people), ["in", "in"]);
+
+        rig.advance_ms(40_000);
+        assert_eq!(Person::default().ask(rig), "closed");
+        steer(rig, Steer::Reset);
+        assert_eq!(ask_all(rig, &mut people), ["closed", "closed"]);
+        steer(rig, Steer::Open);
+        assert_eq!(ask_all(rig, &mut people), ["in", "1"]);
+        assert_eq!(report(rig).phase, Phase::Open);
+    });
+}
+
+#[test]
+fn allowed_addresses_and_observe_mode_skip_the_queue() {
+    each_way(&format!("allow = ['127.0.0.1']\n{}", room("")), |rig| {
+        assert_eq!(rig.admits(3, "GET /buy/1", &[]), 3);
+    });
+    each_way(&format!("mode = 'observe'\n{}", room("")), |rig| {
+        assert_eq!(rig.admits(3, "GET /buy/1", &[]), 3);
+    });
+}
+
+#[test]
+fn a_browser_sees_its_place_and_is_let_in_without_a_click() {
+    if !installed("chromium") {
+        return;
+    }
+    let rig = Rig::new(Way::Proxy, &room("closes = 2024-10-04T18:30:00Z"));
+    let profiles = tempfile::tempdir().unwrap();
+    let chromium = |profile: &str| {
+        let mut command = Command::new("chromium");
+        command
+            .args([
+                "--headless",
+                "--no-sandbox",
+                "--disable-gpu",
+                "--disable-background-networking",
+            ])
+            .arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+            .arg(format!(
+                "--user-data-dir={}",
+                profiles.path().join(profile).display()
+            ))
+            .arg(format!("http://{}/buy/1", rig.address));
+        command
+    };
+    Person::default().ask(&rig);
+    let page = chromium("first").arg("--dump-dom").succeeds();
+    for words in [
+        "number 1 in the queue",
+        "wait is 4 seconds",
+        "closes at 18:30 UTC on 4 October 2024",
+    ] {
+        assert!(page.contains(words), "{page}");
+    }
+
+    // The debugging port keeps it open.
+    let mut staying = chromium("second");
+    let _browser = staying
+        .arg("--remote-debugging-port=0")
+        .stderr(Stdio::null())
+        .background();
+    eventually("it queues", || report(&rig).waiting == 2);
+    rig.advance_ms(8000);
+    eventually("it reloads, and is let in", || report(&rig).admitted == 2);
+    assert_eq!(report(&rig).waiting, 0);
+}

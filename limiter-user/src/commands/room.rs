@@ -1,0 +1,66 @@
+//! `limiter room`: steers a waiting room.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use limiter_http::{Phase, RoomReport, Steer};
+use limiter_policy::text::{counted, format_count};
+
+use super::report;
+use crate::daemon::control::{self, Request};
+use crate::paths::Paths;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Let people in from now on, even before `opens` or after `closes`
+    Open(Target),
+    /// Let nobody more in; passes and places in the queue stay
+    Close(Target),
+    /// Start again: every place and pass ends, and every seat is free
+    Reset(Target),
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The room's `name` in the policy
+    name: String,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Command {
+    pub fn run(self, paths: &Paths) -> Result<()> {
+        let (steer, Target { name, json }) = match self {
+            Self::Open(target) => (Steer::Open, target),
+            Self::Close(target) => (Steer::Close, target),
+            Self::Reset(target) => (Steer::Reset, target),
+        };
+        let room: RoomReport = control::ask(&paths.state_dir, &Request::Steer { name, steer })?
+            .context("`limiter run` is not running, and it keeps the rooms\n  try: start it")?;
+        match json {
+            true => report::json(&room),
+            false => Ok(writeln!(io::stdout(), "{}", in_words(&room))?),
+        }
+    }
+}
+
+pub fn in_words(room: &RoomReport) -> String {
+    let phase = match room.phase {
+        Phase::Early => "not open yet",
+        Phase::Open => "open",
+        Phase::Paused => "closed until `limiter room open`",
+        Phase::Closed => "past its closing time",
+        Phase::SoldOut => "sold out",
+    };
+    let seats = room
+        .seats_left
+        .map(|left| format!(", {} left", counted(left, "seat")));
+    format!(
+        "The room `{}` is {phase}: {} waiting, {} admitted{}.",
+        room.name,
+        format_count(room.waiting),
+        format_count(room.admitted),
+        seats.unwrap_or_default()
+    )
+}

@@ -1,0 +1,177 @@
+//! Keeps the live entries in step with the other boxes, through `[store]`.
+//!
+//! It is a three-way merge. What differs here from the last agreement was done here, and goes to
+//! the store; what then differs in the store was done elsewhere, and is applied as a command would.
+
+use std::collections::BTreeMap;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use limiter_http::{Edit, Store, StoreSettings};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::lists::Stamp;
+use crate::change::{Change, Options};
+use crate::paths::Paths;
+use crate::state::{Entry, Folder, Kept, PolicyId};
+
+const TABLE: &str = "entries";
+const EVERY: Duration = Duration::from_millis(500);
+
+/// Whole entries as JSON, by prefix and treatment.
+type Rows = BTreeMap<String, String>;
+
+/// What this box and the store last had in common. It is kept across restarts, or an entry that was
+/// removed meanwhile would come back.
+#[derive(Default, Serialize, Deserialize)]
+struct Agreement {
+    origin: String,
+    rows: Rows,
+}
+
+/// The receiver holds why entries are not being shared, if so. Dropping it ends the thread.
+pub fn start(paths: &Paths) -> Result<watch::Receiver<Option<String>>> {
+    let file = Kept::open(&paths.state_dir, "shared.json")?;
+    let mut sharing = Sharing {
+        paths: paths.clone(),
+        folder: Folder::new(&paths.state_dir),
+        agreed: serde_json::from_slice(file.content()).unwrap_or_default(),
+        file,
+        read: None,
+        policy: None,
+        store: None,
+        here: Rows::new(),
+        stamp: String::new(),
+    };
+    let (report, fault) = watch::channel(None);
+    thread::spawn(move || {
+        let mut step = || sharing.step().err().map(|error| format!("{error:#}"));
+        while report.send(step()).is_ok() {
+            thread::sleep(EVERY);
+        }
+    });
+    Ok(fault)
+}
+
+struct Sharing {
+    paths: Paths,
+    folder: Folder,
+    file: Kept,
+    agreed: Agreement,
+    /// Of the state file, when `policy` and `here` were read from it.
+    read: Option<Stamp>,
+    policy: Option<PolicyId>,
+    store: Option<Store>,
+    here: Rows,
+    /// The table's, while `agreed` is what it holds.
+    stamp: String,
+}
+
+impl Sharing {
+    fn step(&mut self) -> Result<()> {
+        // The daemon's main loop reports a state that cannot be read.
+        let (Ok(()), Some(store)) = (self.read_state(), &self.store) else {
+            return Ok(());
+        };
+        let edit = |known: &str, edits: &[Edit]| {
+            store.edit_table(TABLE, known, edits).map_err(|_| {
+                let cause = store.fault().unwrap_or_default();
+                anyhow::anyhow!("the store is out of use: {cause}")
+            })
+        };
+        let mut table = edit(&self.stamp, &edits(&self.agreed.rows, &self.here))?;
+        if table.origin != self.agreed.origin {
+            // It is new to this box, or has lost its data. Either way nobody removed anything.
+            let theirs = table.rows.take().unwrap_or_default();
+            let mut missing = self.here.clone();
+            missing.retain(|key, _| !theirs.contains_key(key));
+            table = edit("", &edits(&Rows::new(), &missing))?;
+        }
+        let Some(there) = table.rows else {
+            return Ok(());
+        };
+        // If the rest fails, this box's own edits must not be sent again over newer ones.
+        (self.agreed.origin, self.agreed.rows) = (table.origin, self.here.clone());
+        self.stamp.clear();
+        // A row from a newer release, which this one cannot read, is left to those that can.
+        let entries = there
+            .iter()
+            .filter_map(|(key, row)| Some((key, serde_json::from_str(row).ok()?)));
+        let there: BTreeMap<&String, Entry> = entries.collect();
+        self.take_in(&there)?;
+        self.agreed.rows = rows(there.values());
+        (self.here, self.read, self.stamp) = (self.agreed.rows.clone(), None, table.stamp);
+        self.file.save(serde_json::to_vec(&self.agreed)?)
+    }
+
+    /// Changes only the entries that differ from `here`, since a command may have run meanwhile.
+    fn take_in(&self, there: &BTreeMap<&String, Entry>) -> Result<()> {
+        let is_new = |key: &String, entry: &Entry| self.here.get(key) != Some(&row(entry).1);
+        let is_stale = |key: &String| match there.get(key) {
+            Some(entry) => is_new(key, entry),
+            None => self.here.contains_key(key),
+        };
+        let now = Timestamp::now();
+        let arrived = there.iter().filter(|(key, entry)| is_new(key, entry));
+        let arrived = arrived
+            .map(|(_, entry)| entry)
+            .filter(|it| it.expires.is_none_or(|end| end > now));
+        let arrived: Vec<Entry> = arrived.cloned().collect();
+        if arrived.is_empty() && !self.here.keys().any(is_stale) {
+            return Ok(());
+        }
+        let options = Options::default();
+        let amended = Change::begin(&self.paths, &options)?.amend(|setting| {
+            setting.live.retain(|entry| !is_stale(&row(entry).0));
+            setting.live.extend(arrived.iter().cloned());
+        });
+        amended.map(drop)
+    }
+
+    /// A change that is on trial is shared when it is confirmed.
+    fn read_state(&mut self) -> Result<()> {
+        let stamp = Stamp::of(&self.folder.state_file());
+        if stamp == self.read {
+            return Ok(());
+        }
+        let setting = self.folder.read()?.confirmed;
+        if let Some(id) = setting.policy.filter(|_| setting.policy != self.policy) {
+            let mut wanted = None;
+            if let Some(spec) = self.folder.policy(id)?.1.store {
+                wanted = Some(StoreSettings::new(&spec, &self.folder.applied(id)?.lists));
+            }
+            if wanted.as_ref() != self.store.as_ref().map(Store::settings) {
+                self.store = wanted.map(Store::open).transpose()?;
+                self.stamp.clear();
+            }
+        }
+        let shared = setting.live.iter().filter(|_| self.store.is_some());
+        (self.read, self.policy, self.here) = (stamp, setting.policy, rows(shared));
+        Ok(())
+    }
+}
+
+fn row(entry: &Entry) -> (String, String) {
+    let key = serde_json::json!([entry.prefix, entry.treatment]).to_string();
+    (key, serde_json::json!(entry).to_string())
+}
+
+fn rows<'e>(entries: impl Iterator<Item = &'e Entry>) -> Rows {
+    entries.map(row).collect()
+}
+
+fn edits(before: &Rows, after: &Rows) -> Vec<Edit> {
+    let owned = |(key, value): (&String, &String)| (key.clone(), value.clone());
+    let set = after
+        .iter()
+        .filter(|(key, value)| before.get(*key) != Some(value));
+    let removed = before.iter().filter(|(key, _)| !after.contains_key(*key));
+    let set = set.map(owned).map(|(key, value)| Edit::Set { key, value });
+    let removed = removed
+        .map(owned)
+        .map(|(key, value)| Edit::Remove { key, value });
+    set.chain(removed).collect()
+}

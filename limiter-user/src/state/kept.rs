@@ -1,0 +1,45 @@
+//! A private file in the state folder that only the daemon writes.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+#[derive(Default)]
+pub struct Kept {
+    path: PathBuf,
+    content: Vec<u8>,
+}
+
+impl Kept {
+    /// A missing file counts as empty.
+    pub fn open(state_dir: &Path, name: &str) -> Result<Self> {
+        let path = state_dir.join(name);
+        let content = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            read => read.with_context(|| format!("reading {}", path.display()))?,
+        };
+        Ok(Self { path, content })
+    }
+
+    pub fn content(&self) -> &[u8] {
+        &self.content
+    }
+
+    /// Replaces the file in one step, if the content is new. After a failure the content is still
+    /// held here.
+    pub fn save(&mut self, content: Vec<u8>) -> Result<()> {
+        if content == self.content {
+            return Ok(());
+        }
+        self.content = content;
+        let write = || {
+            let mut file = tempfile::NamedTempFile::new_in(self.path.with_file_name("."))?;
+            file.write_all(&self.content)?;
+            file.as_file().sync_all()?;
+            file.persist(&self.path).map(drop).map_err(io::Error::from)
+        };
+        write().with_context(|| format!("writing {}", self.path.display()))
+    }
+}

@@ -1,0 +1,176 @@
+//! Rooms and the store through `limiter run`, on loopback and without root.
+
+use std::fs;
+use std::net::{SocketAddr, TcpListener};
+use std::process::Command;
+
+use limiter_tests::http::{App, Connection, Daemon, Message};
+use limiter_tests::{Outcome, Redis, eventually, limiter_binary};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// One box: a policy, a state folder, and an application behind its proxy.
+struct Host {
+    folder: TempDir,
+    running: Option<(Daemon, SocketAddr)>,
+}
+
+impl Host {
+    fn start(policy: &str) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let upstream = listener.local_addr().unwrap();
+        App::serve(listener);
+        let mut host = Self {
+            folder: TempDir::new().unwrap(),
+            running: None,
+        };
+        let policy = format!(
+            "trusted_proxies = ['127.0.0.1']\n{policy}
+            proxy = {{ listen = '127.0.0.1:0', upstream = 'http://{upstream}' }}"
+        );
+        fs::write(host.folder.path().join("limiter.toml"), policy).unwrap();
+        host.restart();
+        host
+    }
+
+    fn stop(&mut self) {
+        if let Some((mut daemon, _)) = self.running.take() {
+            let process = &mut daemon.process.0;
+            Command::new("sh")
+                .args(["-c", &format!("kill {}", process.id())])
+                .succeeds();
+            process.wait().unwrap();
+        }
+    }
+
+    fn restart(&mut self) {
+        self.stop();
+        let daemon = Daemon::start(&mut self.command("run"));
+        let address = || {
+            daemon
+                .log()
+                .split("listens on ")
+                .nth(1)?
+                .lines()
+                .next()?
+                .parse()
+                .ok()
+        };
+        eventually("it listens", || address().is_some());
+        let address = address().unwrap();
+        self.running = Some((daemon, address));
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(limiter_binary());
+        command
+            .args(arguments.split_whitespace())
+            .env_remove("SSH_CONNECTION");
+        for (name, file) in [
+            ("CONFIG", "limiter.toml"),
+            ("STATE_DIR", "state"),
+            ("PIN_DIR", "pins"),
+        ] {
+            command.env(format!("LIMITER_{name}"), self.folder.path().join(file));
+        }
+        command
+    }
+
+    fn json(&self, arguments: &str) -> Value {
+        serde_json::from_str(&self.command(arguments).arg("--json").succeeds()).unwrap()
+    }
+
+    fn ask(&self, header: &str) -> Message {
+        Connection::to(self.running.as_ref().unwrap().1).ask("GET /", &[header])
+    }
+
+    fn denies(&self, client: &str) -> bool {
+        self.ask(&format!("X-Forwarded-For: {client}")).status() == 403
+    }
+}
+
+#[test]
+fn a_room_is_steered_by_commands_and_outlasts_a_restart() {
+    let mut host = Host::start("room = [{ name = 'sale', admit = '1/day', burst = 1, seats = 5 }]");
+    let [pass, ticket] =
+        [(); 2].map(|()| format!("Cookie: {}", host.ask("A: b").header("set-cookie")));
+    host.restart();
+    assert_eq!(host.ask(&pass).status(), 200);
+    assert!(host.ask("A: b").body.contains("number 2 "));
+    assert!(host.ask(&ticket).body.contains("number 1 "));
+    assert_eq!(
+        host.json("status")["http"]["rooms"],
+        json!([{"name": "sale", "phase": "open", "waiting": 2, "admitted": 1, "seats_left": 4}])
+    );
+
+    assert_eq!(host.json("room close sale")["phase"], "paused");
+    assert!(
+        host.command("room open sale")
+            .succeeds()
+            .contains("is open: 2 waiting")
+    );
+    host.command("room reset sale").succeeds();
+    assert_eq!(
+        [host.ask("A: b").status(), host.ask(&pass).status()],
+        [200, 503]
+    );
+    assert!(
+        host.command("room open sail")
+            .fails_with(1)
+            .contains("no such room")
+    );
+    host.stop();
+    assert!(
+        host.command("room open sale")
+            .fails_with(1)
+            .contains("not running")
+    );
+}
+
+#[test]
+fn boxes_share_counters_and_live_entries() {
+    let Some(mut redis) = Redis::start("") else {
+        return;
+    };
+    let policy = format!(
+        "store = {{ url = '{}', deadline = '60s' }}
+        http = [{{ name = 'r', from = ['203.0.113.1'], rate = '1/day', burst = 2 }}]",
+        redis.url()
+    );
+    let [one, mut two] = [(); 2].map(|()| Host::start(&policy));
+    let status = |host: &Host| host.ask("X-Forwarded-For: 203.0.113.1").status();
+    assert_eq!(status(&one), 200);
+    assert!(
+        two.command("explain 203.0.113.1")
+            .succeeds()
+            .contains("1 of 2")
+    );
+    assert_eq!([status(&two), status(&one), status(&two)], [200, 429, 429]);
+
+    one.command("deny add 192.0.2.1 192.0.2.2 --for 1h --note scraper")
+        .succeeds();
+    eventually("the entries travel", || two.denies("192.0.2.2"));
+    assert_eq!(two.json("deny list"), one.json("deny list"));
+
+    // What is done while a box is away holds on both sides when it is back.
+    two.stop();
+    one.command("deny remove 192.0.2.1").succeeds();
+    two.command("deny add 192.0.2.3").succeeds();
+    two.restart();
+    eventually("they merge", || {
+        one.denies("192.0.2.3") && !two.denies("192.0.2.1")
+    });
+    assert!(!one.denies("192.0.2.1"));
+
+    // A store that has lost its data takes no entry with it.
+    redis.stop();
+    eventually("status says so", || {
+        one.json("status")["drift"].to_string().contains("store")
+    });
+    redis.restart();
+    two.command("allow add 192.0.2.3").succeeds();
+    eventually("the entry travels", || !one.denies("192.0.2.3"));
+    let three = Host::start(&policy);
+    eventually("a new box hears of the old", || three.denies("192.0.2.2"));
+    assert!(one.denies("192.0.2.2") && two.denies("192.0.2.2"));
+}
