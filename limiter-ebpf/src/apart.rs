@@ -25,6 +25,7 @@ macro_rules! errands {
         $(
             #[unsafe(no_mangle)]
             #[inline(never)]
+            #[expect(clippy::pointers_in_nomem_asm_block, reason = "the pointer is not followed")]
             extern "C" fn $function(context: *mut xdp_md, counters: *mut Counters, notes: *mut Notes) -> u32 {
                 // The verifier wants a context here even if the errand has no use for one.
                 // SAFETY: the assembly moves a register to itself.

@@ -111,7 +111,7 @@ impl Machine for Kernel {
     fn with_notes<R>(&self, work: impl FnOnce(&mut Notes) -> R) -> R {
         // The verifier follows known zeros byte by byte, and would check the whole decision again
         // for each kind of packet that the parser can leave here.
-        const { assert!(size_of::<Notes>() % 8 == 0 && align_of::<Notes>() <= 8) };
+        const { assert!(size_of::<Notes>().is_multiple_of(8) && align_of::<Notes>() <= 8) };
         let mut words = [self.shared.zero.get(); size_of::<Notes>() / 8];
         // SAFETY: the assembly moves a register to itself. `Notes` is `Zeroable`, the words are
         // zero, and they have its size and alignment.

@@ -54,7 +54,11 @@ impl Bans {
             let (_, &mut median, _) = ends.select_nth_unstable(MOST_REMEMBERED / 2);
             self.record.retain(|_, past| past.ends > median);
         }
-        for entry in &setting.live {
+        self.remember(&setting.live);
+    }
+
+    fn remember(&mut self, entries: &[Entry]) {
+        for entry in entries {
             if let (Some(Ban { nth, .. }), Some(ends)) = (&entry.ban, entry.expires) {
                 self.record.insert(entry.prefix, Past { nth: *nth, ends });
             }
@@ -88,6 +92,8 @@ impl Bans {
             setting.live.retain(|it| !is_replaced(it));
             setting.live.extend_from_slice(&entries);
         })?;
+        // A short ban may be over before `follow` sees it.
+        self.remember(&entries);
         log(&entries, now);
         Ok(())
     }
