@@ -86,17 +86,9 @@ fn in_guests(guests: &[Series], limiter: &Path, filters: &[String]) -> Result<()
         .filter_map(|line| line.strip_suffix(": test"))
         .filter(|name| !name.contains("host_only"))
         .partition(|name| name.contains("after_reboot"));
-    let ci = env::var("CI").is_ok_and(|value| value == "true");
-    let scripts = [first_boot, second_boot]
-        .into_iter()
-        .filter(|it| !it.is_empty());
-    let scripts: Vec<_> = scripts
-        .map(|names| {
-            let options = "--include-ignored --test-threads=2 --nocapture --color=never --exact";
-            format!("CI={ci} kernel-tests {options} {}", names.join(" "))
-        })
-        .collect();
-    if scripts.is_empty() {
+    let mut boots = vec![first_boot, second_boot];
+    boots.retain(|names| !names.is_empty());
+    if boots.is_empty() {
         eprintln!("no test for the VMs has such a name");
     }
 
@@ -104,8 +96,12 @@ fn in_guests(guests: &[Series], limiter: &Path, filters: &[String]) -> Result<()
     let vms = vms.collect::<Result<Vec<_>>>()?;
     let failures: Vec<_> = thread::scope(|scope| {
         let start = |(vm, series): (Vm, &Series)| {
-            let (label, scripts) = (format!("[{:>4}] ", series.name()), &scripts);
-            scope.spawn(move || scripts.iter().try_for_each(|it| vm.run(it, &label)))
+            let (label, boots) = (format!("[{:>4}] ", series.name()), &boots);
+            scope.spawn(move || {
+                boots
+                    .iter()
+                    .try_for_each(|it| boot_and_test(&vm, it, &label))
+            })
         };
         let runs: Vec<_> = vms.into_iter().zip(guests).map(start).collect();
         let results = runs
@@ -117,4 +113,24 @@ fn in_guests(guests: &[Series], limiter: &Path, filters: &[String]) -> Result<()
     });
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
+}
+
+/// QEMU 7.2's emulation can, rarely, corrupt the guest's flags register, which shows in an oops as
+/// reserved bits of EFLAGS being set. So what did not pass gets one more boot, and the log says so.
+fn boot_and_test(vm: &Vm, names: &[&str], label: &str) -> Result<()> {
+    let ci = env::var("CI").is_ok_and(|value| value == "true");
+    let script = |names: &[&str]| {
+        let options = "--include-ignored --test-threads=2 --color=never --exact";
+        format!("CI={ci} kernel-tests {options} {}", names.join(" "))
+    };
+    let mut left = names.to_vec();
+    let first = vm.watch(&script(names), |line| {
+        println!("{label}{line}");
+        left.retain(|name| !line.ends_with(&format!("test {name} ... ok")));
+    });
+    if first.is_ok() || left.is_empty() {
+        return first;
+    }
+    println!("{label}SECOND TRY of {}", left.join(", "));
+    vm.run(&script(&left), label)
 }

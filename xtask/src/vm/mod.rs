@@ -75,6 +75,11 @@ impl Vm {
 
     /// Boots, runs a shell script, and powers off. Each line of output is printed after `label`.
     pub fn run(&self, script: &str, label: &str) -> Result<()> {
+        self.watch(script, |line| println!("{label}{line}"))
+    }
+
+    /// The same, but each line goes to `each_line`.
+    pub fn watch(&self, script: &str, mut each_line: impl FnMut(&str)) -> Result<()> {
         let init =
             format!("{BOOT}(set -e\n{script}\n)\n[ $? = 0 ] && echo \"{SUCCESS}\"\n{POWER_OFF}");
         let qemu = self.qemu(&init)?;
@@ -94,7 +99,7 @@ impl Vm {
         for line in BufReader::new(guest.stdout.take().context("no console")?).split(b'\n') {
             match String::from_utf8_lossy(&line?).trim_end() {
                 SUCCESS => succeeded = true,
-                line => println!("{label}{line}"),
+                line => each_line(line),
             }
         }
         let status = guest.wait()?;
