@@ -21,7 +21,7 @@ pub const TABLE_SLOTS: usize = 128;
 pub const MAX_CLASSES: usize = 1 << 14;
 pub const MAX_NAME_BYTES: usize = 64;
 
-/// A bit for each rule, in the order in which they are checked.
+/// A bit for each rule, in the policy's order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct RuleMask(pub u32);
@@ -38,10 +38,14 @@ impl RuleMask {
         self.0 == 0
     }
 
-    /// Removes the first rule, and gives a mask of it alone.
+    /// Removes the first rule, or the first of `preferred`, and gives a mask of it alone.
     #[inline(always)]
-    pub const fn take_first(&mut self) -> Self {
-        let first = self.0 & self.0.wrapping_neg();
+    pub const fn take_first(&mut self, preferred: Self) -> Self {
+        let among = match self.0 & preferred.0 {
+            0 => self.0,
+            preferred => preferred,
+        };
+        let first = among & among.wrapping_neg();
         self.0 ^= first;
         Self(first)
     }
@@ -151,7 +155,9 @@ pub struct RuleSet {
     /// Nonzero if [`FloodClock`](crate::flood_clock::FloodClock) suits every rule.
     pub shares_clock: u16,
     pub all: RuleMask,
-    pub by_traffic: [RuleMask; 9],
+    /// The `total` rules that drop. They need no search, and refuse most of a spoofed flood.
+    pub checked_first: RuleMask,
+    pub by_traffic: [RuleMask; 8],
     /// Indexed by [`RuleMask::place`].
     pub rules: [Rule; MAX_RULES],
     /// Names the policy and lists that this was compiled from. Only userspace reads it.
@@ -179,7 +185,7 @@ impl RuleSet {
         &self.rules[only.place()]
     }
 
-    /// Each rule with its bit, in the order in which they are checked.
+    /// Each rule with its bit, in the policy's order.
     pub fn iter(&self) -> impl Iterator<Item = (RuleMask, &Rule)> {
         (0..MAX_RULES)
             .map(RuleMask::only)

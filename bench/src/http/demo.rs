@@ -39,7 +39,8 @@ pub fn run(lab: &Lab) -> Result<()> {
         "the sixth guess was not refused"
     );
     println!("\nA client that waits as it is told gets in on its next try.");
-    curl(&format!("--retry 1 {statuses}"), "/login");
+    // Without --fail, curl writes the first body, and then cannot truncate /dev/null.
+    curl(&format!("--fail --retry 1 {statuses}"), "/login");
     crate::demo::show(lab, "status");
     Ok(())
 }

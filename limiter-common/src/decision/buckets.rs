@@ -34,7 +34,7 @@ impl<M: Machine, F: Frame + ?Sized> Case<'_, M, F> {
 
     #[inline(always)]
     pub(super) fn check_next(&mut self, rules: &RuleSet) -> Step {
-        let only = self.notes.left.take_first();
+        let only = self.notes.left.take_first(rules.checked_first);
         let rule = rules.rule(only);
         if only.is_empty() || self.has_token(rule) {
             return Continue(());
@@ -105,7 +105,7 @@ impl<M: Machine, F: Frame + ?Sized> Case<'_, M, F> {
 
     #[inline(always)]
     pub(super) fn charge_next(&mut self, rules: &RuleSet) {
-        let only = self.notes.left.take_first();
+        let only = self.notes.left.take_first(RuleMask::NONE);
         if only.is_empty() {
             return;
         }

@@ -11,6 +11,7 @@ use bytemuck::Zeroable;
 use limiter_common::address::{Address, Family};
 use limiter_common::flood_clock::FloodClock;
 use limiter_common::rate::{Cost, Unit};
+use limiter_common::reply::Action;
 use limiter_common::rules::{Label, MAX_CLASSES, MAX_NAME_BYTES, Rule, RuleMask, RuleSet};
 use limiter_common::table::WAYS;
 use limiter_common::tree::Node;
@@ -49,6 +50,9 @@ pub fn compile(policy: &Policy, lists: &Lists) -> Result<Compiled, TooManyOverla
         .collect();
     for (slot, &(only, rule)) in (0..).zip(&masked) {
         rules.all |= only;
+        if (rule.per, rule.action, rule.mode) == (Per::Total, Action::Drop, Mode::Enforce) {
+            rules.checked_first |= only;
+        }
         rules.rules[only.place()] = compile_rule(rule, slot);
         for &traffic in &rule.traffic {
             rules.by_traffic[traffic as usize] |= only;
