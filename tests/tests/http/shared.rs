@@ -174,3 +174,27 @@ fn boxes_share_counters_and_live_entries() {
     eventually("a new box hears of the old", || three.denies("192.0.2.2"));
     assert!(one.denies("192.0.2.2") && two.denies("192.0.2.2"));
 }
+
+#[test]
+fn a_ban_reaches_the_other_boxes_and_is_lifted_on_all() {
+    const OFFENDER: &str = "X-Forwarded-For: 198.51.100.7";
+    let Some(redis) = Redis::start("") else {
+        return;
+    };
+    let store = format!("store = {{ url = '{}', deadline = '60s' }}", redis.url());
+    let rule = "http = [{ name = 'site', rate = '1/h', burst = 1, escalate = { after = 2, within = '1h', for = '1h' } }]";
+    let (offended, other) = (
+        Host::start(&format!("{store}\n{rule}")),
+        Host::start(&store),
+    );
+    assert_eq!(other.ask(OFFENDER).status(), 200);
+    eventually("the box with no such rule refuses the offender", || {
+        offended.ask(OFFENDER);
+        other.ask(OFFENDER).status() == 429
+    });
+    assert_eq!(other.json("deny list")["entries"][0]["ban"]["rule"], "site");
+    other.command("deny remove 198.51.100.7").succeeds();
+    eventually("the ban is lifted", || {
+        offended.json("deny list")["entries"] == json!([])
+    });
+}
