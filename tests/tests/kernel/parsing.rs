@@ -1,7 +1,7 @@
 //! No dressing of a packet gets it past its bucket.
 
 use limiter_tests::address::Family::{self, V4, V6};
-use limiter_tests::{Lab, Packet, Tcp};
+use limiter_tests::{Lab, Outcome, Packet, Tcp, eventually};
 
 use crate::support::{PORT, drain, quota, tally};
 
@@ -100,4 +100,22 @@ fn a_multi_buffer_frame_is_counted_whole() {
         lab.deliver(&Packet::udp(V4.caller(1), PORT).sized(8000).times(30)),
         10
     );
+}
+
+#[test]
+fn host_only_the_kernel_log_shows_what_cannot_be_read() {
+    let Some(lab) = Lab::new() else { return };
+    lab.apply("");
+    let output = std::fs::File::create(lab.path("log")).unwrap();
+    let _listener = lab
+        .command("kernel-log --for 2min")
+        .stderr(output)
+        .background();
+    let (program, frame) = (lab.ingress(), Packet::udp(V4.caller(1), PORT).frame());
+    eventually("it is logged", || {
+        program.passes(&frame[..38]);
+        std::fs::read_to_string(lab.path("log"))
+            .unwrap()
+            .contains("38 bytes, unreadable at protocol 17")
+    });
 }
