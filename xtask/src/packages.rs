@@ -25,8 +25,9 @@ const SYSTEMD: [&str; 3] = ["/systemd/systemd", "/systemd-executor", "/systemd-s
 
 pub fn test(limiter: &Path) -> Result<()> {
     tools::require(&[tools::PACKAGES])?;
-    let (packages, installed) = (dist::build()?, cargo_install()?);
-    let vm = Vm::new(Series::Linux6_1, limiter, &[])?;
+    let (vm, packages) = (Vm::new(Series::Linux6_1, limiter, &[])?, dist::build()?);
+    // Last, because `cargo install` moves the release binary out of the target folder.
+    let installed = cargo_install()?;
     let image = vm.image();
     image.add_file(&packages.deb, "/packages/limiter.deb")?;
     image.add_file(&packages.tarball, "/packages/limiter.tar.gz")?;
