@@ -1,6 +1,6 @@
 //! Finds the client behind trusted proxies.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use http::HeaderMap;
 use http::header::{FORWARDED, HeaderName};
@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use crate::RequestView;
 
 pub(crate) const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+pub(crate) static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 /// Which peers may name the client, and where they do.
 #[derive(Clone, Debug)]
@@ -92,9 +93,7 @@ fn first_hop_past<'a>(
     } else {
         address
     };
-    let entries = lines
-        .rev()
-        .flat_map(|line| line.rsplit(|&byte| byte == b','));
+    let entries = lines.rev().flat_map(|line| rsplit_unquoted(line, b','));
     let mut hops = entries.filter(|entry| !entry.trim_ascii().is_empty());
     let mut client = peer;
     while is_passed(client)
@@ -105,20 +104,59 @@ fn first_hop_past<'a>(
     client
 }
 
-/// The `for` of one element of `Forwarded` (RFC 7239).
-fn forwarded_for(element: &[u8]) -> Option<IpAddr> {
-    element.split(|&byte| byte == b';').find_map(|pair| {
-        let (name, value) = pair.trim_ascii().split_at_checked(4)?;
-        name.eq_ignore_ascii_case(b"for=").then(|| address(value))?
+/// Splits from the right, but not inside a quoted string, where a proxy may repeat the client's
+/// own words. A quote that the client left open further left is never reached.
+fn rsplit_unquoted(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
+    let (mut unread, mut is_quoted) = (text.len(), false);
+    text.rsplit(move |&byte| {
+        unread -= 1;
+        is_quoted ^= byte == b'"' && !(is_quoted && text[..unread].ends_with(b"\\"));
+        byte == separator && !is_quoted
     })
 }
 
-/// An address, perhaps with quotes, brackets or a port.
+/// The `for` of one element of `Forwarded` (RFC 7239).
+fn forwarded_for(element: &[u8]) -> Option<IpAddr> {
+    let values = rsplit_unquoted(element, b';').filter_map(|pair| {
+        let (name, value) = pair.trim_ascii().split_at_checked(4)?;
+        name.eq_ignore_ascii_case(b"for=").then_some(value)
+    });
+    address(values.last()?)
+}
+
+/// An address, perhaps with quotes, brackets or a port. The port need not be a number.
 fn address(entry: &[u8]) -> Option<IpAddr> {
     let text = str::from_utf8(entry.trim_ascii()).ok()?.trim_matches('"');
     if let Some(bracketed) = text.strip_prefix('[') {
         return bracketed.split_once(']')?.0.parse().ok();
     }
-    let with_port = || text.parse::<SocketAddr>().ok().map(|socket| socket.ip());
-    text.parse().ok().or_else(with_port)
+    let before_port = || text.rsplit_once(':')?.0.parse().ok();
+    text.parse().ok().or_else(before_port)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn forwarded_names_the_client_whatever_its_quoted_strings_hold() {
+        for line in [
+            r#"for=192.0.2.1;host="x,for=203.0.113.1""#,
+            r#"host="x;for=203.0.113.1;y";for=192.0.2.1"#,
+            r#"for=192.0.2.1;host="x\",for=203.0.113.1;y=\"\\""#,
+            r#"for="203.0.113.1, for=192.0.2.1;host="x""#,
+            r#"for=203.0.113.1, For="192.0.2.1:_hidden""#,
+        ] {
+            let is_proxy = |hop: IpAddr| hop.is_loopback();
+            let lines = [line.as_bytes()].into_iter();
+            let client = first_hop_past(is_proxy, &FORWARDED, [127, 0, 0, 1].into(), lines);
+            assert_eq!(client.to_string(), "192.0.2.1", "{line}");
+        }
+    }
+
+    #[test]
+    fn a_port_may_follow_a_whole_ipv6_address_without_brackets() {
+        let client = address(b"2001:db8:0:0:0:0:0:1:46532");
+        assert_eq!(client, "2001:db8::1".parse().ok());
+    }
 }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Caller, Counters, Decision, Engine, Format, Limiter, Moment, Notice, RequestView, Verdict,
+    locked,
 };
 
 /// The most offences that wait to be taken. One that finds no room is reported at its next refusal.
@@ -99,12 +100,8 @@ impl Docket {
         }
     }
 
-    fn offences(&self) -> MutexGuard<'_, HashMap<Caller, Offence>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn file(&self, caller: Caller, address: IpAddr, rule: &str) {
-        let mut offences = self.offences();
+        let mut offences = locked(&self.0);
         if offences.len() < MAX_OFFENCES {
             offences.entry(caller).or_insert_with(|| Offence {
                 address: address.to_canonical(),
@@ -117,7 +114,7 @@ impl Docket {
 impl Limiter {
     /// Who has earned a ban since the last call. To ban them, see [`Overrides`](crate::Overrides).
     pub fn take_offences(&self) -> Vec<Offence> {
-        let mut offences = self.0.docket.offences();
+        let mut offences = locked(&self.0.docket.0);
         offences.drain().map(|(_, offence)| offence).collect()
     }
 }
@@ -164,9 +161,7 @@ impl Bans {
 
     /// A ban settles the refusals that earned it, so that its end is a fresh start.
     pub(crate) fn settle(&self, engine: &Engine, docket: &Docket) {
-        docket
-            .offences()
-            .retain(|_, it| self.on(it.address).is_none());
+        locked(&docket.0).retain(|_, it| self.on(it.address).is_none());
         for refusals in engine.rules().iter().filter_map(|it| it.refusals.as_ref()) {
             for prefix in self.by_prefix.keys() {
                 let caller = Caller::of_address(prefix.addr(), refusals.prefix);

@@ -1,14 +1,14 @@
 //! A bounded, even sample of decisions, for live views and the log of refusals.
 
 use std::net::IpAddr;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError};
 
 use limiter_policy::http::normal;
 use serde::{Deserialize, Serialize};
 
-use crate::{Caller, Decision, Engine, Listing, Moment, RequestView, Verdict};
+use crate::{Caller, Decision, Engine, Listing, Moment, RequestView, Verdict, locked};
 
 const MOST_SAMPLES: usize = 1024;
 const LONGEST_TEXT: usize = 200;
@@ -59,7 +59,7 @@ impl Sampler {
     }
 
     fn keep(&self, luck: u32, sample: Sample) {
-        let mut samples = self.samples.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut samples = locked(&self.samples);
         if luck >= self.halvings.load(Relaxed) {
             samples.push(sample);
         }
@@ -70,7 +70,7 @@ impl Sampler {
     }
 
     pub fn take(&self) -> Vec<Sample> {
-        let mut kept = self.samples.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = locked(&self.samples);
         let mut samples = std::mem::take(&mut *kept);
         let halvings = self.halvings.load(Relaxed);
         // The next spell will probably be like this one, so start where it would just fit.
