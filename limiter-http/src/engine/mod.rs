@@ -3,7 +3,8 @@
 mod decision;
 pub(crate) mod keys;
 pub(crate) mod patterns;
-pub(crate) mod rule;
+mod rule;
+pub(crate) mod subject;
 mod tally;
 
 use std::collections::HashMap;
@@ -15,7 +16,7 @@ pub use decision::{Claim, Decision, Listing, Verdict};
 use limiter_policy::{AddressSet, Lists, Mode, Policy};
 use patterns::Patterns;
 pub use rule::Rule;
-use rule::Subject;
+use subject::Subject;
 pub use tally::Counts;
 use tally::Tally;
 
@@ -24,10 +25,12 @@ use crate::room::Room;
 use crate::{Bans, Caller, Cost, Moment, Reading, RequestView, Trust};
 
 #[derive(Debug, thiserror::Error)]
-#[error("there is no memory for the table of the rule `{rule}`\n  try: lower its `callers`")]
+#[error(
+    "there is no memory for the table of the rule `{rule}`: {cause}\n  try: lower its `callers`"
+)]
 pub struct TableError {
     rule: String,
-    source: io::Error,
+    cause: io::Error,
 }
 
 /// What an operator sets beside the policy.
@@ -92,9 +95,9 @@ impl Engine {
                     .for_each(|p| index.by_path.insert_path(p, number)),
             }
             let rule = Rule::new(spec, lists, earlier.get(&spec.name).copied());
-            rules.push(rule.map_err(|source| TableError {
+            rules.push(rule.map_err(|cause| TableError {
                 rule: spec.name.clone(),
-                source,
+                cause,
             })?);
         }
         let engine = Self {
@@ -203,13 +206,24 @@ impl Engine {
             return;
         }
         let subject = Subject::new(request);
+        self.match_rules(&subject, claims);
+        if let Some(unresolved) = subject.unresolved() {
+            self.match_again(&unresolved, claims);
+        }
+        if claims.len() > 1 {
+            claims.sort_unstable_by_key(|claim| claim.rule);
+        }
+    }
+
+    #[inline(always)]
+    fn match_rules(&self, subject: &Subject<impl RequestView>, claims: &mut Vec<Claim>) {
         for &rule in &self.index.always {
-            self.consider(rule, &subject, claims);
+            self.consider(rule, subject, claims);
         }
         // Several of one rule's patterns may match.
         let mut found = |rule: u32| {
             if claims.iter().all(|claim| claim.rule != rule as usize) {
-                self.consider(rule as usize, &subject, claims);
+                self.consider(rule as usize, subject, claims);
             }
         };
         if !self.index.by_path.is_empty() {
@@ -218,8 +232,18 @@ impl Engine {
         if !self.index.by_host.is_empty() {
             self.index.by_host.each_match(subject.host(), &mut found);
         }
-        if claims.len() > 1 {
-            claims.sort_unstable_by_key(|claim| claim.rule);
+    }
+
+    /// Adds what another reading of the request matches. A rule that both match takes the dearer.
+    #[cold]
+    fn match_again(&self, subject: &Subject<impl RequestView>, claims: &mut Vec<Claim>) {
+        let mut others = Vec::new();
+        self.match_rules(subject, &mut others);
+        for other in others {
+            match claims.iter_mut().find(|claim| claim.rule == other.rule) {
+                Some(claim) => claim.cost = Cost(claim.cost.0.max(other.cost.0)),
+                None => claims.push(other),
+            }
         }
     }
 

@@ -1,7 +1,5 @@
 //! One rule, ready to be matched against requests.
 
-use std::borrow::Cow;
-use std::cell::OnceCell;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -13,41 +11,11 @@ use limiter_policy::{AddressSet, Lists, Mode, Prefix};
 
 use super::keys::{Listed, Place};
 use super::patterns::Patterns;
+use super::subject::Subject;
 use super::tally::{Counts, Tally};
 use crate::escalation::Refusals;
 use crate::refusal::RuleWords;
 use crate::{Caller, Counters, RequestView};
-
-/// A request, with each normal form worked out at most once.
-pub(crate) struct Subject<'r, R> {
-    pub request: &'r R,
-    path: OnceCell<Cow<'r, [u8]>>,
-    host: OnceCell<Cow<'r, [u8]>>,
-}
-
-impl<'r, R: RequestView> Subject<'r, R> {
-    #[inline]
-    pub fn new(request: &'r R) -> Self {
-        Self {
-            request,
-            path: OnceCell::new(),
-            host: OnceCell::new(),
-        }
-    }
-
-    #[inline]
-    pub fn path(&self) -> &[u8] {
-        self.path
-            .get_or_init(|| normal::path(self.request.target()))
-    }
-
-    pub fn host(&self) -> &[u8] {
-        self.host.get_or_init(|| {
-            let (in_target, _) = normal::split_authority(self.request.target());
-            normal::host(in_target.unwrap_or_else(|| self.request.host()))
-        })
-    }
-}
 
 /// A rule with its counters. What every request touches is kept small and together.
 pub struct Rule {
@@ -154,9 +122,15 @@ impl Details {
             return None;
         }
         let listed = |entries: &[_]| entries.iter().map(|e| Listed::new(e, lists)).collect();
+        // Applications answer HEAD by doing all the work of GET.
+        let head = matching
+            .methods
+            .iter()
+            .any(|it| it == "GET")
+            .then(|| "HEAD".to_owned());
         Some(Self {
             hosts: Patterns::of_texts(&matching.hosts),
-            methods: matching.methods.clone(),
+            methods: matching.methods.iter().cloned().chain(head).collect(),
             except_paths: Patterns::of_paths(&matching.except_paths),
             user_agents: Patterns::of_texts(&matching.user_agents),
             from: matching.from.as_ref().map(|from| lists.resolve(from)),

@@ -133,7 +133,8 @@ pub(crate) fn wait_in_words(seconds: u64) -> String {
     match seconds {
         ..120 => counted(seconds, "second"),
         120..7200 => counted(seconds.div_ceil(60), "minute"),
-        _ => counted(seconds.div_ceil(3600), "hour"),
+        7200..=172_800 => counted(seconds.div_ceil(3600), "hour"),
+        _ => counted(seconds.div_ceil(86_400), "day"),
     }
 }
 

@@ -99,27 +99,36 @@ impl Book {
         &self.desk.room
     }
 
-    pub fn copy(&self) -> &Mutex<Replica> {
-        &self.desk.copy
+    pub fn saved(&self) -> Replica {
+        locked(&self.desk.copy).clone()
+    }
+
+    pub fn restore(&self, mut saved: Replica) {
+        let now = self.desk.now(&saved);
+        saved.ledger.stand_still(self.room(), now);
+        *locked(&self.desk.copy) = saved;
     }
 
     pub fn now(&self) -> u64 {
         self.desk.now(&locked(&self.desk.copy))
     }
 
-    /// The room whose rate moves this box's copy on.
-    fn pace(&self, copy: &Replica) -> &Room {
-        let alone = self.shared.as_ref().and_then(|it| it.alone.as_ref());
-        alone
-            .filter(|_| copy.read_at.is_none())
-            .unwrap_or(self.room())
+    /// The room whose rate moves this box's copy on; `None` while nobody can be let in.
+    fn pace(&self, copy: &Replica) -> Option<&Room> {
+        match &self.shared {
+            Some(shared) if copy.read_at.is_none() => shared.alone.as_ref(),
+            _ => Some(self.room()),
+        }
     }
 
     fn with_ledger<T>(&self, work: impl FnOnce(&mut Ledger, &Room) -> T) -> T {
         let mut copy = locked(&self.desk.copy);
-        let (now, room) = (self.desk.now(&copy), self.pace(&copy));
-        copy.ledger.advance(room, now);
-        work(&mut copy.ledger, room)
+        let (now, pace) = (self.desk.now(&copy), self.pace(&copy));
+        match pace {
+            Some(room) => copy.ledger.advance(room, now),
+            None => copy.ledger.stand_still(self.room(), now),
+        }
+        work(&mut copy.ledger, pace.unwrap_or(self.room()))
     }
 
     async fn run(&self, errand: Errand) -> Reply {
@@ -238,11 +247,8 @@ impl Desk {
                 call.arg(next.stamp).arg(bytes);
                 written = Some((next, outcomes));
             }
-            // A copy that has been out of touch may have gone its own way, so it asks for the whole.
-            if copy.read_at.is_none() {
-                call.arg("whole");
-            }
             let (now, stamp, theirs): (i64, u64, Vec<u8>) = link.call(&call, deadline).await?;
+            let was_away = copy.read_at.is_none();
             let mut outcomes = only_reads.then(|| errands.iter().map(|_| None).collect());
             match (written, postcard::from_bytes::<Replica>(&theirs)) {
                 (Some((next, told)), _) if next.stamp == stamp => {
@@ -254,6 +260,11 @@ impl Desk {
             (copy.stamp, copy.read_at) = (stamp, Some(Instant::now()));
             if !self.clock.is_manual() {
                 copy.skew = now - (self.clock.now().utc_nanos / 1_000_000) as i64;
+            }
+            // The store's ledger may date from before an outage, in which it called nobody.
+            if was_away {
+                let now = self.now(&copy);
+                copy.ledger.stand_still(&self.room, now);
             }
             if let Some(outcomes) = outcomes {
                 *locked(&self.copy) = copy;

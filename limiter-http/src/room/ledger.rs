@@ -4,6 +4,7 @@
 //! in order at the room's rate, and a person enters at the first request after their call.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use jiff::Timestamp;
 use limiter_policy::http::Room;
@@ -15,6 +16,8 @@ use super::token::{Secret, Signed, Token};
 const HELD_FOR: u64 = 10_000;
 /// Until this long after the call its owner may still come, and goes first.
 const HONOURED_FOR: u64 = 180_000;
+/// The longest between two polls. It is well within the time for which a call is honoured.
+pub(super) const SLOWEST_POLL: u64 = 60_000;
 /// Calls this close together are kept as one.
 const ONE_CALL: u64 = 1000;
 
@@ -65,14 +68,16 @@ pub(super) struct Standing {
     pub seats_left: Option<u64>,
     /// Milliseconds that spread the early arrivals' first requests after the opening.
     pub stagger: u64,
+    /// Milliseconds for which this person may stay away, and be sure to miss no call.
+    pub leeway: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Ledger {
     secret: Secret,
-    steered: Option<(Steer, u64)>,
-    /// Tickets below this are shuffled.
-    early: u64,
+    steered: Option<Steered>,
+    /// The tickets that are shuffled.
+    early: Range<u64>,
     issued: u64,
     called: u64,
     admitted: u64,
@@ -81,13 +86,26 @@ pub(super) struct Ledger {
     /// How many more may be called now. Latecomers take it below zero.
     credit: f64,
     at: u64,
+    /// How long it has been letting people in. Calls age by this, so none lapses in a pause.
+    worked: u64,
     calls: VecDeque<Call>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Steered {
+    /// It holds only while the policy has the `opens` that it overrode: another is another sale.
+    Open {
+        at: u64,
+        opens: Option<u64>,
+    },
+    Close,
 }
 
 /// The places `first..end`, and a bit for each that has been taken.
 #[derive(Clone, Serialize, Deserialize)]
 struct Call {
     at: u64,
+    worked: u64,
     first: u64,
     end: u64,
     taken: Vec<u8>,
@@ -99,28 +117,41 @@ pub(super) fn millis(time: Timestamp) -> u64 {
     time.as_millisecond().unsigned_abs()
 }
 
+fn turns_in(room: &Room, milliseconds: u64) -> f64 {
+    milliseconds as f64 * room.admit.per_second() / 1000.0
+}
+
 impl Ledger {
     pub fn new(room: &Room) -> Self {
         Self {
             secret: Secret::new(),
             steered: None,
-            early: 0,
+            early: 0..0,
             issued: 0,
             called: 0,
             admitted: 0,
             held: 0,
             credit: room.burst.into(),
             at: 0,
+            worked: 0,
             calls: VecDeque::new(),
         }
     }
 
+    /// When an operator opened it, if one has.
+    fn opened(&self, room: &Room) -> Option<u64> {
+        match self.steered? {
+            Steered::Open { at, opens } if opens == room.opens.map(millis) => Some(at),
+            _ => None,
+        }
+    }
+
     fn phase(&self, room: &Room) -> Phase {
-        let opened = self.steered.map(|(_, at)| at);
+        let opened = self.opened(room);
         let is_over = |closes| self.at >= closes && opened < Some(closes);
         if room.seats.is_some_and(|seats| self.admitted >= seats) {
             Phase::SoldOut
-        } else if matches!(self.steered, Some((Steer::Close, _))) {
+        } else if self.steered == Some(Steered::Close) {
             Phase::Paused
         } else if room.closes.map(millis).is_some_and(is_over) {
             Phase::Closed
@@ -135,15 +166,29 @@ impl Ledger {
         Some(room.seats?.saturating_sub(self.admitted + self.held))
     }
 
+    /// Moves to `now`, and earns the calls that are due by then.
+    fn pass_time(&mut self, room: &Room, now: u64) {
+        let opened = self.opened(room).or(room.opens.map(millis));
+        let since = self.at.max(opened.unwrap_or(0));
+        self.credit += turns_in(room, now.saturating_sub(since));
+        self.at = self.at.max(now);
+    }
+
+    /// Skips a time in which nobody could come in. Making up its calls would let in a crowd at once.
+    pub fn stand_still(&mut self, room: &Room, now: u64) {
+        self.pass_time(room, now);
+        self.credit = self.credit.min(room.burst.into());
+    }
+
     /// Catches up with the time. Everything else starts from here.
     pub fn advance(&mut self, room: &Room, now: u64) {
-        let opened = self.steered.map(|(_, at)| at).or(room.opens.map(millis));
-        let since = self.at.max(opened.unwrap_or(0));
-        let rate = room.admit.per_second() / 1000.0;
+        if self.phase(room) == Phase::Paused {
+            return self.stand_still(room, now);
+        }
+        self.worked += now.saturating_sub(self.at);
         // A long rest fills the burst and no more, unless people were waiting through it.
-        self.credit += now.saturating_sub(since) as f64 * rate;
-        self.at = self.at.max(now);
-        let age = |call: &Call| self.at - call.at;
+        self.pass_time(room, now);
+        let age = |call: &Call| self.worked - call.worked;
         let overdue = self
             .calls
             .iter_mut()
@@ -172,6 +217,7 @@ impl Ledger {
             {
                 self.calls.push_back(Call {
                     at: self.at,
+                    worked: self.worked,
                     first: self.called,
                     end: self.called,
                     taken: Vec::new(),
@@ -191,19 +237,35 @@ impl Ledger {
     }
 
     fn place(&self, ticket: u64) -> u64 {
-        match ticket < self.early {
-            true => self.secret.shuffled(ticket, self.early),
+        let Range { start, end } = self.early;
+        match self.early.contains(&ticket) {
+            true => start + self.secret.shuffled(ticket - start, end - start),
             false => ticket,
         }
+    }
+
+    /// At worst everyone ahead has left. Then each hold frees all that it held, and the next calls
+    /// that many and its own share too.
+    fn leeway(&self, room: &Room, ahead: u64) -> u64 {
+        let (mut reached, mut held) = (self.credit, self.held as f64);
+        let mut polls = (HELD_FOR / 2..SLOWEST_POLL).step_by(HELD_FOR as usize);
+        let last_safe = polls.find(|_| {
+            held += turns_in(room, HELD_FOR);
+            reached += held;
+            reached >= (ahead + 1) as f64
+        });
+        last_safe.unwrap_or(SLOWEST_POLL)
     }
 
     fn standing(&self, room: &Room, ticket: Option<u64>) -> Standing {
         let phase = self.phase(room);
         let is_placed = |_: &u64| phase != Phase::Early;
         let place = ticket.filter(is_placed).map(|ticket| self.place(ticket));
+        let ahead = place.map(|place| place.saturating_sub(self.called));
         Standing {
             phase,
-            ahead: place.map(|place| place.saturating_sub(self.called)),
+            ahead,
+            leeway: ahead.map_or(HELD_FOR / 2, |ahead| self.leeway(room, ahead)),
             seats_left: self.seats_left(room),
             stagger: ticket.unwrap_or(0) / 5 % (HELD_FOR / 2),
         }
@@ -255,8 +317,8 @@ impl Ledger {
 
     fn issue_up_to(&mut self, room: &Room, ticket: u64) {
         self.issued = ticket + 1;
-        if self.phase(room) == Phase::Early && self.called == 0 {
-            self.early = self.issued;
+        if self.phase(room) == Phase::Early {
+            self.early = self.called..self.issued;
         }
         self.call(room);
     }
@@ -294,13 +356,13 @@ impl Ledger {
     }
 
     pub fn steer(&mut self, room: &Room, steer: Steer) {
-        let now = self.at;
-        if steer == Steer::Reset {
-            *self = Self::new(room);
-        } else {
-            self.steered = Some((steer, now));
+        let (at, opens) = (self.at, room.opens.map(millis));
+        match steer {
+            Steer::Open => self.steered = Some(Steered::Open { at, opens }),
+            Steer::Close => self.steered = Some(Steered::Close),
+            Steer::Reset => *self = Self::new(room),
         }
-        self.advance(room, now);
+        self.advance(room, at);
     }
 
     pub fn report(&self, room: &Room) -> RoomReport {

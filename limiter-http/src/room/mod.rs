@@ -10,20 +10,20 @@ use std::collections::BTreeMap;
 use book::{Book, Replica};
 use bytes::Bytes;
 use http::header::{ACCEPT, SET_COOKIE};
-use http::{HeaderName, HeaderValue, Response};
+use http::{HeaderValue, Response};
 use ledger::Outcome;
 pub use ledger::{Phase, RoomReport, Steer};
 use limiter_policy::http as spec;
 use page::Words;
 use token::Signed;
 
+use crate::client::X_FORWARDED_PROTO;
 use crate::engine::keys::Place;
 use crate::engine::patterns::Patterns;
-use crate::engine::rule::Subject;
+use crate::engine::subject::Subject;
 use crate::store::{Store, Unavailable};
-use crate::{Clock, Format, Limiter, RequestView, locked};
+use crate::{Clock, Format, Limiter, RequestView};
 
-static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 /// A ticket outlasts a browser's restart, and any queue.
 const TICKET_SECONDS: u64 = 30 * 86_400;
 
@@ -73,9 +73,10 @@ impl Room {
     }
 
     pub fn covers(&self, subject: &Subject<impl RequestView>) -> bool {
-        (self.paths.is_empty() || self.paths.matches(subject.path()))
-            && (self.hosts.is_empty() || self.hosts.matches(subject.host()))
-            && !self.except_paths.matches(subject.path())
+        let is_inside = |path: &[u8]| {
+            (self.paths.is_empty() || self.paths.matches(path)) && !self.except_paths.matches(path)
+        };
+        subject.any_path(is_inside) && (self.hosts.is_empty() || self.hosts.matches(subject.host()))
     }
 
     fn cookie_of(&self, request: &impl RequestView) -> Option<Signed> {
@@ -95,15 +96,14 @@ impl Room {
 
     fn tell(&self, outcome: Outcome, request: &impl RequestView) -> Admission {
         let cookie = |token: Signed, seconds: u64| {
-            let is_tls = request.header(&X_FORWARDED_PROTO).any(|it| it == b"https");
-            let (name, secure) = (
-                cookie_name(self.spec()),
-                if is_tls { "; Secure" } else { "" },
-            );
-            let token = token.text();
-            let line = format!(
-                "{name}={token}; Path=/; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}"
-            );
+            // A return from a payment page is a POST from another site. Without the cookie it would
+            // draw a ticket, over the pass. Browsers allow `None` only with `Secure`.
+            let reach = match request.header(&X_FORWARDED_PROTO).any(|it| it == b"https") {
+                true => "SameSite=None; Secure",
+                false => "SameSite=Lax",
+            };
+            let (name, token) = (cookie_name(self.spec()), token.text());
+            let line = format!("{name}={token}; Path=/; Max-Age={seconds}; HttpOnly; {reach}");
             HeaderValue::try_from(line).expect("rooms have plain names")
         };
         match outcome {
@@ -153,7 +153,7 @@ impl Limiter {
     /// Every room's queue, seats and secret. Whoever reads this can make passes.
     pub fn save_rooms(&self) -> Vec<u8> {
         let engine = self.engine();
-        let saved = |room: &Room| (room.spec().name.clone(), locked(room.book.copy()).clone());
+        let saved = |room: &Room| (room.spec().name.clone(), room.book.saved());
         let rooms: BTreeMap<_, _> = engine.rooms().iter().map(saved).collect();
         if rooms.is_empty() {
             return Vec::new();
@@ -169,7 +169,7 @@ impl Limiter {
         let mut saved: BTreeMap<String, Replica> = postcard::from_bytes(saved)?;
         for room in self.engine().rooms() {
             if let Some(copy) = saved.remove(&room.spec().name) {
-                *locked(room.book.copy()) = copy;
+                room.book.restore(copy);
             }
         }
         Ok(())

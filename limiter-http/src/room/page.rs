@@ -6,13 +6,9 @@ use limiter_policy::http::Room;
 use limiter_policy::text::format_count;
 use serde_json::json;
 
-use super::ledger::{Phase, Standing, millis};
+use super::ledger::{Phase, SLOWEST_POLL, Standing, millis};
 use crate::Format;
 use crate::refusal::{PAGE, filled, respond, wait_in_words};
-
-/// Seconds. It is well within the time for which a call is honoured.
-const SLOWEST_POLL: u64 = 60;
-const POLL_WHILE_STOPPED: u64 = 10;
 
 pub(super) struct Words {
     state: &'static str,
@@ -42,7 +38,6 @@ impl Words {
     }
 
     pub fn of(room: &Room, standing: &Standing, now: u64) -> Self {
-        let stopped = Some(POLL_WHILE_STOPPED);
         match (standing.phase, standing.ahead) {
             (Phase::SoldOut, _) => Self::new("sold-out", "Sold out", "All places are taken.", None),
             (Phase::Closed, _) => Self::new("closed", "Closed", "Nobody more is let in.", None),
@@ -53,27 +48,27 @@ impl Words {
                     wait_in_words(left.div_ceil(1000))
                 );
                 let poll = (left + standing.stagger)
-                    .div_ceil(1000)
-                    .clamp(1, SLOWEST_POLL);
+                    .clamp(1, SLOWEST_POLL)
+                    .div_ceil(1000);
                 Self::new("not-open-yet", "Not open yet", &message, Some(poll))
             }
-            (Phase::Open, Some(ahead)) => Self::queueing(room, ahead, standing.seats_left),
+            (Phase::Open, Some(ahead)) => Self::queueing(room, ahead, standing),
             (Phase::Open | Phase::Paused, ahead) => Self {
                 position: ahead.map(|ahead| ahead + 1),
                 ..Self::new(
                     "paused",
                     "Closed for now",
                     "Nobody is being let in just now. If you have a place in the queue, you keep it.",
-                    stopped,
+                    Some(standing.leeway / 1000),
                 )
             },
         }
     }
 
-    fn queueing(room: &Room, ahead: u64, seats_left: Option<u64>) -> Self {
+    fn queueing(room: &Room, ahead: u64, standing: &Standing) -> Self {
         let wait = ((ahead + 1) as f64 / room.admit.per_second()).ceil() as u64;
         let place = format!("You are number {} in the queue.", format_count(ahead + 1));
-        let (state, title, outlook) = match seats_left.filter(|left| ahead >= *left) {
+        let (state, title, outlook) = match standing.seats_left.filter(|left| ahead >= *left) {
             None => (
                 "waiting",
                 "You are in the queue",
@@ -89,7 +84,7 @@ impl Words {
             ),
         };
         // Half the wait, since abandoned places bring a turn forward.
-        let poll = (wait / 2).clamp(1, SLOWEST_POLL);
+        let poll = (wait / 2).clamp(1, standing.leeway / 1000);
         Self {
             position: Some(ahead + 1),
             wait: Some(wait),

@@ -53,7 +53,9 @@ impl RequestView for Described<'_> {
     }
 
     fn target(&self) -> &[u8] {
-        self.told(&X_FORWARDED_URI).unwrap_or(b"/")
+        // nginx passes on a fragment, which is no part of a key in the query.
+        let uri = self.told(&X_FORWARDED_URI).unwrap_or(b"/");
+        uri.split(|&byte| byte == b'#').next().unwrap_or_default()
     }
 
     fn host(&self) -> &[u8] {

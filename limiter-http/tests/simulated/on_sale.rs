@@ -6,6 +6,7 @@ use std::time::Duration;
 use http::header::{COOKIE, RETRY_AFTER, SET_COOKIE};
 use http::{HeaderValue, Request};
 use limiter_http::Limiter;
+use limiter_policy::{Lists, Policy};
 
 use crate::{limiter, through};
 
@@ -131,4 +132,53 @@ async fn those_who_come_before_the_opening_are_shuffled_and_later_ones_follow() 
     // Of the first half to come, about half are in the first half to enter: 250, give or take 8.
     let lucky = times[..500].iter().filter(|time| **time < 110_500).count();
     assert!((180..320).contains(&lucky), "{lucky}");
+}
+
+#[tokio::test]
+async fn a_room_that_was_tried_out_before_it_was_given_its_opening_still_shuffles() {
+    let room = "[[room]]\nname = 'sale'\nadmit = '1/s'\nburst = 1\n";
+    let (limiter, advance) = limiter(room);
+    Person::default().ask(&limiter, 0).await;
+    let timed = format!("{room}opens = 2027-03-01T10:01:00Z");
+    let timed = Policy::parse(&timed, "test.toml".as_ref()).unwrap();
+    limiter.reload(&timed, &Lists::default()).unwrap();
+    let mut crowd = vec![Person::default(); 100];
+    for second in [0, 60, 70, 80, 90] {
+        for person in &mut crowd {
+            if person.admitted_at.is_none() {
+                person.ask(&limiter, second).await;
+            }
+        }
+        advance(Duration::from_secs(if second == 0 { 60 } else { 10 }));
+    }
+    let mut admitted = crowd.iter().map(|person| person.admitted_at.is_some());
+    assert_eq!(admitted.clone().filter(|it| *it).count(), 30);
+    assert!(admitted.rposition(|it| it) > Some(29));
+}
+
+#[tokio::test]
+async fn nobody_who_polls_as_told_is_overtaken_however_many_leave_or_slow_the_room() {
+    type Each<T> = fn(usize) -> T;
+    let rooms: [(_, _, Each<u64>, Each<bool>); 2] = [
+        (
+            "'10/s', burst = 10",
+            4000,
+            |who| who as u64,
+            |who| who % 5 > 0,
+        ),
+        ("'1/min', burst = 1", 40, |who| who as u64 * 7300, |_| false),
+    ];
+    for (keys, people, arrival, leaves) in rooms {
+        let policy = format!("room = [{{ name = 'sale', admit = {keys} }}]");
+        let crowd = crowd(&policy, people, arrival, leaves).await;
+        let mut latest = 0;
+        for who in (0..people).filter(|who| !leaves(*who)) {
+            let at = crowd[who].admitted_at.unwrap();
+            assert!(
+                at + 10_000 > latest,
+                "{keys}: {who} at {at}, before {latest}"
+            );
+            latest = latest.max(at);
+        }
+    }
 }

@@ -218,3 +218,25 @@ fn parallel_guesses_do_not_outrun_count_status() {
         },
     );
 }
+
+#[test]
+fn climbing_out_of_a_path_that_the_application_still_routes_dodges_nothing() {
+    let policy = "http = [{ name = 'api', paths = ['/api/*'], except_paths = ['/api/docs/*'], rate = '1/h', burst = 99, costs = { '/api/search/*' = 9 } }]
+        room = [{ name = 'sale', paths = ['/buy/*'], admit = '1/h', burst = 1, opens = 2099-01-01T00:00:00Z }]";
+    each_way(policy, |rig| {
+        let quota = rig.ask("GET /api/search/../a", &[]).header("ratelimit");
+        assert!(quota.contains("r=90"), "{quota}");
+        for target in [
+            "/api/user/1%2f..%2f..%2f..",
+            "/API/user/%2e%2E/..;x/a",
+            "/api/user/..%5cdocs/a",
+            "/api/docs/../user",
+        ] {
+            assert!(rig.counts(&format!("GET {target}"), &[]), "{target}");
+        }
+        for target in ["/api/docs/a/../b", "/a?/api/../b", "/%2561pi/../a"] {
+            assert!(!rig.counts(&format!("GET {target}"), &[]), "{target}");
+        }
+        assert_eq!(rig.ask("GET /buy/1%2f..%2f..", &[]).status(), 503);
+    });
+}

@@ -123,8 +123,11 @@ fn a_request_waits_for_its_token_and_a_full_queue_refuses() {
     each_way(
         "http = [{ name = 'r', rate = '20/s', burst = 1, max_wait = '1s', max_waiting = 2 }]",
         |rig| {
+            // What cannot be held back is refused, and books nothing.
             if !rig.sees_responses() {
-                return;
+                assert_eq!(rig.admits(5, "GET /", &[]), 1);
+                rig.advance_ms(50);
+                return assert_eq!(rig.admits(2, "GET /", &[]), 1);
             }
             // The limiter's clock stands still, so each waits longer than the last.
             for least_ms in [0, 50, 100] {

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use limiter_http::{Phase, RoomReport, Steer};
 use limiter_tests::http::Message;
-use limiter_tests::{Outcome, eventually, installed};
+use limiter_tests::{Outcome, Redis, eventually, installed};
 use serde_json::Value;
 
 use crate::rig::{Rig, Way, block_on, each_way};
@@ -233,4 +233,71 @@ fn a_browser_sees_its_place_and_is_let_in_without_a_click() {
     rig.advance_ms(8000);
     eventually("it reloads, and is let in", || report(&rig).admitted == 2);
     assert_eq!(report(&rig).waiting, 0);
+}
+
+#[test]
+fn behind_tls_the_cookie_comes_back_from_a_payment_page() {
+    each_way(&room(""), |rig| {
+        let cookie = |headers| rig.ask("GET /buy/1", headers).header("set-cookie");
+        assert!(cookie(&["X-Forwarded-Proto: https"]).ends_with("; SameSite=None; Secure"));
+        assert!(cookie(&[]).ends_with("; SameSite=Lax"));
+    });
+}
+
+#[test]
+fn a_call_does_not_lapse_while_the_room_is_closed() {
+    each_way(&room(""), |rig| {
+        let mut people: [Person; 4] = Default::default();
+        ask_all(rig, &mut people);
+        rig.advance_ms(4000);
+        steer(rig, Steer::Close);
+        rig.advance_ms(600_000);
+        assert_eq!(people[1].ask(rig), "paused");
+        steer(rig, Steer::Open);
+        assert_eq!(ask_all(rig, &mut people)[1..], ["in", "in", "1"]);
+    });
+}
+
+#[test]
+fn opening_one_sale_by_hand_does_not_open_the_next() {
+    each_way(&room("opens = 2024-10-04T01:00:00Z"), |rig| {
+        steer(rig, Steer::Open);
+        assert_eq!(Person::default().ask(rig), "in");
+        rig.reload(&room("opens = 2024-11-04T01:00:00Z"));
+        assert_eq!(Person::default().ask(rig), "not-open-yet");
+    });
+}
+
+#[test]
+fn a_restart_keeps_the_queue_and_lets_in_no_crowd() {
+    let (before, after) = (
+        Rig::new(Way::Proxy, &room("")),
+        Rig::new(Way::Proxy, &room("")),
+    );
+    let mut people: [Person; 4] = Default::default();
+    ask_all(&before, &mut people);
+    after.advance_ms(300_000);
+    after
+        .limiter
+        .restore_rooms(&before.limiter.save_rooms())
+        .unwrap();
+    assert_eq!(ask_all(&after, &mut people), ["in", "in", "1", "2"]);
+}
+
+#[test]
+fn an_outage_of_the_store_keeps_the_queue_and_lets_in_no_crowd() {
+    let Some(mut redis) = Redis::start("") else {
+        return;
+    };
+    let store = format!("store = {{ url = '{}', deadline = '60s' }}\n", redis.url());
+    let rig = Rig::new(Way::Proxy, &(store + &room("seats = 9")));
+    let mut people: [Person; 4] = Default::default();
+    ask_all(&rig, &mut people);
+    redis.stop();
+    assert_eq!(Person::default().ask(&rig), "paused");
+    rig.advance_ms(300_000);
+    assert_eq!(ask_all(&rig, &mut people), ["in", "1", "2", "3"]);
+    redis.restart();
+    eventually("the first is let in", || people[1].ask(&rig) == "in");
+    assert_eq!(ask_all(&rig, &mut people), ["in", "in", "1", "2"]);
 }

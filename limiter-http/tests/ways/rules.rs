@@ -128,11 +128,12 @@ fn respelling_or_doubling_a_key_earns_no_fresh_bucket() {
             "id=a+b",
             "x=1&%69d=%61%20b",
             "id=c",
+            "id=c#1",
             "id=1&id=a+b",
             "id=2&id=a+b",
         ];
         let admits = |query| rig.admits(1, &format!("GET /?{query}"), &[]);
-        assert_eq!(queries.map(admits), [1, 0, 1, 1, 0]);
+        assert_eq!(queries.map(admits), [1, 0, 1, 0, 1, 0]);
     });
 }
 
@@ -316,4 +317,11 @@ fn samples_stand_for_every_request_and_hold_no_key() {
         (Listing::Unlisted, "/a", Verdict::Refused)
     );
     assert!(!format!("{last:?} {}", rule.caller).contains("secret"));
+}
+
+#[test]
+fn a_rule_for_get_counts_head_too() {
+    let rig = Rig::new(Way::Decide, &rule("methods = ['GET']"));
+    let counted = ["GET /", "HEAD /", "POST /"].map(|request| rig.counts(request, &[]));
+    assert_eq!(counted, [true, true, false]);
 }
