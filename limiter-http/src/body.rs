@@ -4,6 +4,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use http::header::CONTENT_LENGTH;
+use http::request::Parts;
+use http::{Method, Response, Version};
 use http_body::{Body, Frame, SizeHint};
 
 use crate::shed::Slot;
@@ -17,6 +20,11 @@ pin_project_lite::pin_project! {
         whole: Bytes,
         slot: Option<Box<Slot>>,
     }
+}
+
+/// hyper leaves the body out of a response to HEAD in HTTP/1, but not in HTTP/2.
+pub(crate) fn wants_head_only(request: &Parts) -> bool {
+    request.version == Version::HTTP_2 && request.method == Method::HEAD
 }
 
 impl<B> ResponseBody<B> {
@@ -33,6 +41,13 @@ impl<B> ResponseBody<B> {
             streamed: None,
             whole,
             slot: None,
+        }
+    }
+
+    /// Leaves only the length of a body that is the limiter's own.
+    pub(crate) fn withhold_own(response: &mut Response<Self>) {
+        if let length @ 1.. = std::mem::take(&mut response.body_mut().whole).len() {
+            response.headers_mut().insert(CONTENT_LENGTH, length.into());
         }
     }
 

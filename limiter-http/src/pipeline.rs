@@ -10,6 +10,7 @@ use limiter_common::bucket::Ticks;
 use limiter_common::rate::Cost;
 use limiter_policy::http::HttpRule;
 
+use crate::body::wants_head_only;
 use crate::gates::{Custody, Passage};
 use crate::view::Arrival;
 use crate::{
@@ -98,7 +99,11 @@ impl Limiter {
                     .headers_mut()
                     .insert(CONNECTION, HeaderValue::from_static("close"));
             }
-            return Ok(refusal.map(ResponseBody::whole));
+            let mut refusal = refusal.map(ResponseBody::whole);
+            if wants_head_only(&head) {
+                ResponseBody::withhold_own(&mut refusal);
+            }
+            return Ok(refusal);
         }
         let mut response = next(Request::from_parts(head, body)).await?;
         self.refund_uncounted(&mut ruling, response.status());

@@ -76,6 +76,10 @@ impl Activity {
         Unanswered(self)
     }
 
+    pub fn is_body_unread(&self) -> bool {
+        self.body_unread.load(Relaxed)
+    }
+
     pub fn body_was_read(&self) {
         self.body_unread.store(false, Relaxed);
         self.head_begun.store(false, Relaxed);
@@ -107,6 +111,12 @@ impl Streaming {
 
     pub fn step(&self) {
         add(&self.0.steps, 1);
+    }
+}
+
+impl Clone for Streaming {
+    fn clone(&self) -> Self {
+        self.0.stream()
     }
 }
 
@@ -203,7 +213,7 @@ impl AsyncWrite for ClientIo {
             none => {
                 ready!(Pin::new(&mut this.stream).poll_shutdown(cx))?;
                 let activity = &this.activity;
-                if !activity.body_unread.load(Relaxed) && !activity.head_begun.load(Relaxed) {
+                if !activity.is_body_unread() && !activity.head_begun.load(Relaxed) {
                     return Poll::Ready(Ok(()));
                 }
                 none.insert(Box::pin(sleep(LINGER)))

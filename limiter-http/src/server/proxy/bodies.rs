@@ -29,6 +29,12 @@ pub(super) struct Sending {
     pub activity: Arc<Activity>,
 }
 
+impl Drop for Sending {
+    fn drop(&mut self) {
+        self.progress.has_body_left.set(false);
+    }
+}
+
 impl Body for Upload {
     type Data = Bytes;
     type Error = &'static str;
@@ -74,12 +80,13 @@ impl Body for Upload {
     }
 }
 
-/// Reads a refused HTTP/2 request's body for a while. Dropping it resets the stream, and some
-/// clients then report the reset in place of the refusal.
-pub(super) async fn discard(mut body: Incoming) {
+/// Reads a refused request's body for a while, and says whether that was all of it. Dropping it
+/// would close an HTTP/1 connection, or reset a stream, which some clients report in place of the
+/// refusal.
+pub(super) async fn discard(mut body: Incoming) -> bool {
     let read =
         async { while let Some(Ok(_)) = poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)).await {} };
-    let _ = tokio::time::timeout(LINGER, read).await;
+    tokio::time::timeout(LINGER, read).await.is_ok()
 }
 
 /// A response's body on its way to the client. It carries the link, and then gives it back.
@@ -88,6 +95,8 @@ pub(in crate::server) struct Download {
     link: Option<Box<Link>>,
     gateway: Rc<Gateway>,
     streaming: Streaming,
+    /// The upstream has accepted the request, so it gets all of it, however early it has answered.
+    is_success: bool,
 }
 
 enum Source {
@@ -111,6 +120,7 @@ pub(super) enum Splicing {
 impl Download {
     pub(super) fn new(
         body: Incoming,
+        is_success: bool,
         splicing: Splicing,
         mut link: Box<Link>,
         gateway: Rc<Gateway>,
@@ -121,6 +131,7 @@ impl Download {
             link: Some(link),
             gateway,
             streaming,
+            is_success,
         }
     }
 }
@@ -209,16 +220,25 @@ impl Body for Download {
 
 impl Drop for Download {
     fn drop(&mut self) {
-        if let Some(mut link) = self.link.take() {
-            if let Source::Socket {
-                unread: 0,
-                reusable: true,
-                ..
-            } = self.source
-            {
-                link.resume();
-            }
-            self.gateway.give_back(link);
+        let Some(mut link) = self.link.take() else {
+            return;
+        };
+        if self.is_success && link.progress.is_sending() {
+            let streaming = self.streaming.clone();
+            tokio::task::spawn_local(async move {
+                link.finish_sending().await;
+                drop(streaming);
+            });
+            return;
         }
+        if let Source::Socket {
+            unread: 0,
+            reusable: true,
+            ..
+        } = self.source
+        {
+            link.resume();
+        }
+        self.gateway.give_back(link);
     }
 }

@@ -13,22 +13,27 @@ use smallvec::SmallVec;
 
 use super::Fault;
 use crate::Trust;
-use crate::client::X_FORWARDED_FOR;
+use crate::client::{X_FORWARDED_FOR, X_FORWARDED_PROTO};
 use crate::view::lines;
 
 pub(in crate::server) static X_FORWARDED_HOST: HeaderName =
     HeaderName::from_static("x-forwarded-host");
-static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 /// Turns away, before any rule is charged, what could not be passed on without ambiguity.
 pub(super) fn vet(head: &Parts) -> Result<(), Fault> {
     if head.method == Method::CONNECT {
         return Err(Fault::Unsupported);
     }
+    let in_target = head.uri.authority().map(|it| it.as_str().as_bytes());
+    // hyper takes a target such as `login` for an authority, which only CONNECT may send.
+    if in_target.is_some_and(|host| !is_plain_host(host) || head.uri.scheme().is_none()) {
+        return Err(Fault::BadHost);
+    }
     let mut hosts = lines(&head.headers, &HOST);
-    match (hosts.next(), hosts.next()) {
-        (Some(host), None) if is_plain_host(host) => Ok(()),
-        (None, _) if head.uri.authority().is_some() || head.version == Version::HTTP_10 => Ok(()),
+    match (hosts.next(), hosts.next(), head.version) {
+        (Some(host), None, _) if is_plain_host(host) => Ok(()),
+        (None, _, Version::HTTP_10) => Ok(()),
+        (None, _, Version::HTTP_2) if in_target.is_some() => Ok(()),
         _ => Err(Fault::BadHost),
     }
 }
@@ -91,8 +96,10 @@ pub(super) fn strip(
         doomed.push(name.clone());
     }
     if doomed.contains(&CONNECTION) {
-        let named =
-            tokens(headers, &CONNECTION).filter(|token| !token.eq_ignore_ascii_case(b"keep-alive"));
+        // Making a name of either of the usual options would allocate.
+        let named = tokens(headers, &CONNECTION).filter(|token| {
+            !token.eq_ignore_ascii_case(b"keep-alive") && !token.eq_ignore_ascii_case(b"close")
+        });
         doomed.extend(
             named
                 .filter_map(|token| HeaderName::from_bytes(token).ok())
@@ -136,8 +143,10 @@ pub(super) fn rewrite(head: &mut Parts, peer: &Peer, upstream: &HeaderValue) -> 
         join(headers, COOKIE, b"; ", None);
     }
     if let Some(authority) = head.uri.authority() {
-        let host = authority.as_str().rsplit('@').next().unwrap_or_default();
-        headers.insert(HOST, host.parse().map_err(|_| Fault::BadHost)?);
+        headers.insert(
+            HOST,
+            authority.as_str().parse().map_err(|_| Fault::BadHost)?,
+        );
         let target = head
             .uri
             .path_and_query()
@@ -175,21 +184,28 @@ pub(super) fn rewrite(head: &mut Parts, peer: &Peer, upstream: &HeaderValue) -> 
 /// Whether an application may take this header as a proxy's word on the client. CGI and its heirs
 /// read `_` as `-`.
 fn vouches(name: &HeaderName, trust: &Trust) -> bool {
-    name == FORWARDED
-        || trust.header() == Some(name)
-        || name.as_str().starts_with('x') && {
-            let name = name.as_str().replace('_', "-");
-            name.starts_with("x-forwarded-") || name == "x-real-ip"
-        }
+    let dashed = |byte| if byte == b'_' { b'-' } else { byte };
+    let read_alike =
+        |a: &str, b: &str| a.len() == b.len() && a.bytes().map(dashed).eq(b.bytes().map(dashed));
+    let (name, family) = (name.as_str(), "x-forwarded-");
+    name == "forwarded"
+        || read_alike(name, "x-real-ip")
+        || (name.get(..family.len())).is_some_and(|start| read_alike(start, family))
+        || (trust.header()).is_some_and(|header| read_alike(name, header.as_str()))
 }
 
 /// Makes one line of all of a header's lines, and then `last`.
 fn join(headers: &mut HeaderMap, name: HeaderName, separator: &[u8], last: Option<&HeaderValue>) {
-    let parts: Vec<&[u8]> = lines(headers, &name)
-        .chain(last.map(HeaderValue::as_bytes))
-        .collect();
-    if !parts.is_empty() {
-        let joined = HeaderValue::from_maybe_shared(Bytes::from(parts.join(separator)));
-        headers.insert(name, joined.expect("valid lines join into a valid line"));
-    }
+    let parts: SmallVec<[_; 4]> = headers.get_all(&name).into_iter().chain(last).collect();
+    let joined = match parts[..] {
+        [] => return,
+        [only] => only.clone(),
+        _ => {
+            let parts: SmallVec<[_; 4]> = parts.iter().map(|part| part.as_bytes()).collect();
+            HeaderValue::from_maybe_shared(Bytes::from(parts.join(separator)))
+                .expect("valid lines join into a valid line")
+        }
+    };
+    drop(parts);
+    headers.insert(name, joined);
 }

@@ -23,12 +23,13 @@ use limiter_policy::http::Proxy;
 use tokio::net::TcpStream;
 
 use super::bodies::Upload;
+use super::outlet::Outlet;
 use super::{BUFFER, Fault};
 use crate::server::conduit::Conduit;
 use crate::server::socket::Socket;
 use crate::server::stillness::Stillness;
 
-type Driver = http1::Connection<TokioIo<Socket>, Upload>;
+type Driver = http1::Connection<TokioIo<Outlet>, Upload>;
 
 pub(super) struct Link {
     sender: SendRequest<Upload>,
@@ -46,17 +47,24 @@ pub(super) struct Link {
     pub stale: bool,
 }
 
-/// What the request's body, which hyper holds, tells the link.
+/// What the request's body and the socket, which hyper holds, tell the link.
 #[derive(Default)]
 pub(super) struct Progress {
     steps: Cell<u64>,
     pub awaits_client: Cell<bool>,
+    pub has_body_left: Cell<bool>,
+    pub write_blocked: Cell<bool>,
     pub fault: Cell<Option<Fault>>,
 }
 
 impl Progress {
     pub fn step(&self) {
         self.steps.set(self.steps.get() + 1);
+    }
+
+    /// Whether some of the request has yet to leave.
+    pub fn is_sending(&self) -> bool {
+        self.has_body_left.get() || self.write_blocked.get()
     }
 }
 
@@ -84,10 +92,15 @@ impl Wake for Relay {
 
 fn handshake(
     stream: TcpStream,
+    progress: Rc<Progress>,
 ) -> impl Future<Output = hyper::Result<(SendRequest<Upload>, Driver)>> {
+    let socket = Socket(stream);
     http1::Builder::new()
         .max_buf_size(BUFFER)
-        .handshake(TokioIo::new(Socket(stream)))
+        // A proxy mends these in a response (RFC 9112, 5.1 and 5.2).
+        .allow_spaces_after_header_name_in_responses(true)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .handshake(TokioIo::new(Outlet { socket, progress }))
 }
 
 impl Link {
@@ -98,7 +111,10 @@ impl Link {
             .map_err(|_| Fault::UpstreamStalled)?
             .map_err(Fault::Unreachable)?;
         stream.set_nodelay(true).map_err(Fault::Unreachable)?;
-        let (sender, driver) = handshake(stream).await.map_err(Fault::BadResponse)?;
+        let progress = Rc::<Progress>::default();
+        let (sender, driver) = handshake(stream, progress.clone())
+            .await
+            .map_err(Fault::BadResponse)?;
         let relay = Arc::new(Relay::default());
         relay.wake_by_ref();
         Ok(Box::new(Self {
@@ -110,7 +126,7 @@ impl Link {
             stillness: Stillness::new(settings.client_timeout.min(settings.upstream_timeout)),
             client_timeout: settings.client_timeout,
             upstream_timeout: settings.upstream_timeout,
-            progress: Rc::default(),
+            progress,
             stale: false,
         }))
     }
@@ -136,7 +152,8 @@ impl Link {
     /// Takes the socket from hyper.
     pub fn lay_bare(&mut self) {
         if let Some(parts) = self.driver.take().map(Driver::into_parts) {
-            self.bare = Some((parts.io.into_inner().0, parts.read_buf));
+            self.bare = Some((parts.io.into_inner().socket.0, parts.read_buf));
+            self.progress.write_blocked.set(false);
         }
     }
 
@@ -145,7 +162,8 @@ impl Link {
         // For HTTP/1 a handshake only sets up buffers, so it is ready at once.
         if let Some((stream, _)) = self.bare.take()
             && let Poll::Ready(Ok((sender, driver))) =
-                pin!(handshake(stream)).poll(&mut Context::from_waker(Waker::noop()))
+                pin!(handshake(stream, self.progress.clone()))
+                    .poll(&mut Context::from_waker(Waker::noop()))
         {
             (self.sender, self.driver) = (sender, Some(driver));
             self.relay.woken.store(true, Relaxed);
@@ -172,7 +190,7 @@ impl Link {
     /// Whether it is open, and done with its last request.
     pub fn is_ready(&mut self) -> bool {
         while self.turn() {}
-        self.driver.is_some() && self.sender.is_ready()
+        self.driver.is_some() && self.sender.is_ready() && !self.progress.is_sending()
     }
 
     /// Drives the connection until `wanted`, which only the connection can make ready, is so.
@@ -214,6 +232,17 @@ impl Link {
         let mut response = pin!(self.sender.send_request(request));
         let response = poll_fn(|cx| self.drive(cx, |cx| response.as_mut().poll(cx))).await?;
         response.map_err(|error| self.blame(error))
+    }
+
+    /// Sends the rest of a request that has had its response, unless either end stalls or goes.
+    pub async fn finish_sending(&mut self) {
+        let progress = self.progress.clone();
+        let sent = |_: &mut Context| match progress.is_sending() {
+            true => Poll::Pending,
+            false => Poll::Ready(()),
+        };
+        // There is nobody left to tell of a fault.
+        let _ = poll_fn(|cx| self.drive(cx, sent)).await;
     }
 
     /// hyper reports a fault in the request's body as its own error.

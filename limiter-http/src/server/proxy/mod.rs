@@ -4,6 +4,7 @@ mod bodies;
 mod fault;
 mod headers;
 mod link;
+mod outlet;
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
@@ -17,7 +18,7 @@ use bodies::{Sending, Splicing, Upload, discard};
 use fault::Fault;
 use headers::Peer;
 pub(super) use headers::{X_FORWARDED_HOST, is_plain_host};
-use http::header::TRANSFER_ENCODING;
+use http::header::{CONNECTION, EXPECT, TRANSFER_ENCODING};
 use http::request::Parts;
 use http::{HeaderValue, Request, Response, StatusCode, Version};
 use http_body::Body;
@@ -30,6 +31,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::Common;
 use super::connection::Visit;
+use crate::body::wants_head_only;
 use crate::{Format, Origin, ResponseBody};
 
 /// The most that is buffered for each direction of each connection.
@@ -37,6 +39,8 @@ pub(super) const BUFFER: usize = 256 * 1024;
 /// An unused link is closed within two of these. Applications close theirs after as little as two
 /// seconds, and a POST that crossed such a close could not be sent again.
 const SWEEP_EVERY: Duration = Duration::from_millis(750);
+/// A refused body up to this size is read, so that its connection can go on.
+const WORTH_DISCARDING: u64 = 64 * 1024;
 const COMPLAIN_EVERY: Duration = Duration::from_secs(5);
 
 type Answer = Response<ResponseBody<Download>>;
@@ -97,10 +101,51 @@ impl Gateway {
 
     pub async fn answer(self: &Rc<Self>, visit: &Rc<Visit>, request: Request<Incoming>) -> Answer {
         let (head, body) = request.into_parts();
-        if let Err(fault) = headers::vet(&head) {
-            return self.fail(&fault, Format::accepted(&head.headers));
-        }
         let (version, has_body) = (head.version, !body.is_end_stream());
+        let is_coming = has_body && !head.headers.contains_key(EXPECT);
+        let is_head = wants_head_only(&head);
+        let (mut answer, unread) = match headers::vet(&head) {
+            Ok(()) => self.limit(visit, head, body).await,
+            Err(fault) => (
+                self.fail(&fault, Format::accepted(&head.headers)),
+                Some(body),
+            ),
+        };
+        if is_head {
+            ResponseBody::withhold_own(&mut answer);
+        }
+        let is_short = |body: &Incoming| {
+            body.size_hint()
+                .upper()
+                .is_some_and(|it| it <= WORTH_DISCARDING)
+        };
+        match unread {
+            Some(_) if !has_body => visit.refused.set(version == Version::HTTP_11),
+            Some(body) if version == Version::HTTP_2 || (is_coming && is_short(&body)) => {
+                let activity = visit.activity.clone();
+                tokio::task::spawn_local(async move {
+                    if discard(body).await {
+                        activity.body_was_read();
+                    }
+                });
+            }
+            // hyper would close without a word, and the client's next request would be lost.
+            _ if version != Version::HTTP_2 && visit.activity.is_body_unread() => {
+                let close = const { HeaderValue::from_static("close") };
+                answer.headers_mut().entry(CONNECTION).or_insert(close);
+            }
+            _ => {}
+        }
+        answer
+    }
+
+    /// Gives the body back if the request is refused.
+    async fn limit(
+        self: &Rc<Self>,
+        visit: &Rc<Visit>,
+        head: Parts,
+        body: Incoming,
+    ) -> (Answer, Option<Incoming>) {
         let unread = Cell::new(Some(body));
         let forward = |request: Request<()>| async {
             let (head, ()) = request.into_parts();
@@ -118,12 +163,7 @@ impl Gateway {
             },
         );
         let Ok(answer) = self.common.limiter.handle(request, origin, forward).await;
-        match (unread.take(), version, has_body) {
-            (Some(_), Version::HTTP_11, false) => visit.refused.set(true),
-            (Some(body), Version::HTTP_2, true) => drop(tokio::task::spawn_local(discard(body))),
-            _ => {}
-        }
-        answer.map(ResponseBody::flatten)
+        (answer.map(ResponseBody::flatten), unread.take())
     }
 
     async fn forward(
@@ -162,9 +202,16 @@ impl Gateway {
             headers::name_websocket(response.headers_mut());
             return Ok(response.map(|_| ResponseBody::default()));
         }
-        let streaming = visit.activity.stream();
+        let (streaming, is_success) = (visit.activity.stream(), response.status().is_success());
         Ok(response.map(|body| {
-            ResponseBody::streamed(Download::new(body, splicing, link, self.clone(), streaming))
+            ResponseBody::streamed(Download::new(
+                body,
+                is_success,
+                splicing,
+                link,
+                self.clone(),
+                streaming,
+            ))
         }))
     }
 
@@ -217,6 +264,7 @@ impl Gateway {
                 const { HeaderValue::from_static("chunked") },
             );
         }
+        link.progress.has_body_left.set(true);
         let sending = Sending {
             body,
             room: self.settings.max_body,

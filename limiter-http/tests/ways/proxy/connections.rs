@@ -1,0 +1,181 @@
+//! Connections are reused, let go and drained.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::thread;
+
+use limiter_tests::eventually;
+use limiter_tests::http::{Message, head};
+
+use super::{CHUNKED, OK, in_flight, proxy};
+use crate::rig::{Rig, Way, block_on};
+
+#[test]
+fn upstream_connections_are_reused_and_only_safe_requests_are_repeated() {
+    for (method, status) in [("GET", 200), ("POST", 502)] {
+        // On a stalled machine the pool may rightly have let the connection go.
+        eventually("a connection is reused", || {
+            let (rig, upstream) = proxy("", "");
+            let (mut client, mut served, _) = in_flight(&rig, &upstream, &head("GET /", &[]));
+            served.send(CHUNKED).send("0\r\n\r\n");
+            client.response();
+            client.send(&head(&format!("{method} /"), &[]));
+            if served.read().is_err() {
+                return false;
+            }
+            drop(served);
+            if method == "GET" {
+                let mut served = upstream.accept();
+                served.read().unwrap();
+                served.send(OK);
+            }
+            assert_eq!(client.response().status(), status);
+            true
+        });
+    }
+}
+
+#[test]
+fn slow_clients_are_let_go() {
+    let (rig, _upstream) = proxy("", "client_timeout = '300ms'\nidle_timeout = '1h'");
+    assert_eq!(rig.connect().until_closed(), 0);
+    let mut dripping = rig.connect();
+    let mut drip = |text: &str| dripping.0.get_mut().write_all(text.as_bytes()).is_ok();
+    drip("GET / HTTP/1.1\r\nX: ");
+    eventually("a head that never ends is cut off", || !drip("x"));
+    // On a stalled machine the head itself may come too late, so these try again.
+    eventually("a stalled body gets 408", || {
+        let request = head("PUT /", &["Content-Length: 9"]) + "x";
+        rig.connect()
+            .send(&request)
+            .read()
+            .is_ok_and(|response| response.status() == 408)
+    });
+
+    let (rig, upstream) = proxy("", "client_timeout = '300ms'\nupstream_timeout = '1h'");
+    upstream.0.set_nonblocking(true).unwrap();
+    let mut deaf = Vec::new();
+    let mut served = None;
+    eventually("a request arrives", || {
+        deaf.push(rig.connect());
+        deaf.last_mut().unwrap().send(&head("GET /", &[]));
+        served = upstream.0.accept().ok();
+        served.is_some()
+    });
+    let mut served = served.unwrap().0;
+    served.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+    while served.write_all(&[b'x'; 65_536]).is_ok() {}
+
+    let (rig, _upstream) = proxy(
+        "deny = ['127.0.0.1']",
+        "idle_timeout = '300ms'\nclient_timeout = '1h'",
+    );
+    rig.connect().send(&head("GET /", &[])).until_closed();
+}
+
+#[test]
+fn a_client_that_leaves_frees_the_upstream() {
+    let (rig, upstream) = proxy("", "upstream_timeout = '1h'");
+    let (client, mut served, _) = in_flight(&rig, &upstream, &head("GET /", &[]));
+    drop(client);
+    served.until_closed();
+    eventually("no connection is counted", || {
+        rig.server.as_ref().unwrap().counts().connections == 0
+    });
+}
+
+#[test]
+fn a_drain_finishes_requests_in_flight_and_closes_the_rest() {
+    let (mut rig, upstream) = proxy("", "drain_timeout = '1h'\nidle_timeout = '1h'");
+    let (mut busy, mut served, _) = in_flight(&rig, &upstream, &head("GET /", &[]));
+    let mut idle = rig.connect();
+    assert_eq!(idle.ask("CONNECT a:1", &[]).status(), 501);
+    let server = rig.server.take().unwrap();
+    let drain = thread::spawn(|| block_on(server.drain()));
+    idle.until_closed();
+    eventually("the door is shut", || {
+        TcpStream::connect(rig.address).is_err()
+    });
+    assert!(!drain.is_finished());
+    served.send(OK);
+    assert_eq!(busy.response().body, "ok");
+    drain.join().unwrap();
+}
+
+#[test]
+fn a_refusal_is_the_same_by_the_short_way_and_keeps_its_place_in_a_pipeline() {
+    let rig = Rig::new(
+        Way::Proxy,
+        "http = [{ name = 'r', paths = ['/no'], rate = '1/h', burst = 1 }]",
+    );
+    rig.ask("GET /no", &[]);
+    let undated = |mut response: Message| {
+        assert!(response.header("date").ends_with(" GMT"));
+        response.headers.retain(|header| header.0 != "date");
+        response.headers.sort();
+        format!("{response:?}")
+    };
+    for last in ["Accept: text/html", "Connection: close"] {
+        let by_hyper = rig.ask("GET /no", &["Content-Length: 0", last]);
+        assert_eq!(undated(rig.ask("GET /no", &[last])), undated(by_hyper));
+    }
+
+    // A request inside a body must stay a body, wherever the bytes are cut.
+    let (refused, admitted) = (head("GET /no", &[]), head("GET /yes", &[]));
+    let wrapped = head("GET /yes", &[&format!("Content-Length: {}", refused.len())]) + &refused;
+    let stream = [
+        &refused, &admitted, &refused, &refused, &wrapped, &refused, &admitted,
+    ];
+    let stream = stream.map(String::as_str).concat();
+    for cut in (0..stream.len()).step_by(5) {
+        let mut client = rig.connect();
+        client.send(&stream[..cut]);
+        let first = (cut >= refused.len()).then(|| client.response().status());
+        client.send(&stream[cut..]);
+        let first = first.unwrap_or_else(|| client.response().status());
+        let rest = [(); 6].map(|()| client.response().status());
+        assert_eq!(
+            (first, rest),
+            (429, [200, 429, 429, 200, 429, 200]),
+            "cut at {cut}"
+        );
+        assert_eq!(
+            client
+                .send(&head("HEAD /no", &["Connection: close"]))
+                .read_head()
+                .unwrap()
+                .status(),
+            429
+        );
+        assert_eq!(client.until_closed(), 0);
+    }
+    let rounds = stream.len().div_ceil(5) as u64;
+    assert_eq!(
+        rig.limiter.engine().rules()[0].counts().refused,
+        4 + 5 * rounds
+    );
+}
+
+#[test]
+fn after_a_refusal_that_outruns_its_body_the_connection_goes_on_or_says_not() {
+    let rig = Rig::new(Way::Proxy, "deny = ['127.0.0.1']");
+    // The body is awaited for some seconds, which a stalled machine may overrun.
+    eventually("the next request is answered", || {
+        let mut client = rig.connect();
+        assert_eq!(
+            client
+                .ask("POST /", &["Content-Length: 2"])
+                .header("connection"),
+            ""
+        );
+        let rest = format!("up{}", head("GET /", &[]));
+        client.0.get_mut().write_all(rest.as_bytes()).is_ok() && client.read().is_ok()
+    });
+    for unread in [
+        &["Content-Length: 70000"][..],
+        &["Transfer-Encoding: chunked"],
+        &["Content-Length: 2", "Expect: 100-continue"],
+    ] {
+        assert_eq!(rig.ask("POST /", unread).header("connection"), "close");
+    }
+}
