@@ -129,25 +129,31 @@ impl Document {
 
 impl Table {
     fn lines(&self) -> String {
-        let width = |column: usize| {
-            self.rows
-                .iter()
-                .map(|row| row[column].text.chars().count())
-                .max()
-        };
-        let widths: Vec<usize> = (0..self.rows[0].len()).filter_map(width).collect();
-        let line = |row: &Vec<Cell>| {
-            let padded = row
-                .iter()
-                .zip(&widths)
-                .map(|(Cell { text, numeric }, &width)| match numeric {
-                    true => format!("  {text:>width$}"),
-                    false => format!("  {text:width$}"),
-                });
-            padded.collect::<String>().trim_end().to_owned() + "\n"
-        };
-        self.rows.iter().map(line).collect()
+        let texts = |row: &Vec<Cell>| row.iter().map(|it| it.text.clone()).collect();
+        let rows = Vec::from_iter(self.rows.iter().map(texts));
+        let lines = columns(&rows, |column| self.rows[0][column].numeric);
+        lines.map(|line| format!("  {line}\n")).collect()
     }
+}
+
+/// A line for each row, with the cells lined up: figures to the right, and the rest to the left.
+pub fn columns(
+    rows: &[Vec<String>],
+    is_figure: impl Fn(usize) -> bool,
+) -> impl Iterator<Item = String> {
+    let width = |column: usize| {
+        let cells = rows.iter().filter_map(|row| row.get(column));
+        cells.map(|it| it.chars().count()).max()
+    };
+    let widths: Vec<usize> = (0..).map_while(width).collect();
+    rows.iter().map(move |row| {
+        let cells = row.iter().zip(&widths).enumerate();
+        let cells = cells.map(|(column, (cell, &width))| match is_figure(column) {
+            true => format!("{cell:>width$}"),
+            false => format!("{cell:width$}"),
+        });
+        Vec::from_iter(cells).join("  ").trim_end().to_owned()
+    })
 }
 
 /// A count, a share or a rate, but not an address or a date.

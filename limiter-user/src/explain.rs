@@ -10,15 +10,17 @@ use limiter_common::memory::{Seconds, is_known};
 use limiter_common::rate::{Cost, Unit};
 use limiter_common::rules::{Rule, RuleMask};
 use limiter_common::standing::{self, standing};
-use limiter_policy::text::format_prefix;
-use limiter_policy::{Addresses, Mode, PacketRule, Policy, Tier};
+use limiter_policy::{Mode, PacketRule, Policy, Tier};
 use serde::Serialize;
 
 use crate::daemon::control::{self, Request};
 use crate::http_tier::message::RuleStanding;
 use crate::kernel::{Kernel, Pins};
 use crate::paths::Paths;
-use crate::state::{Entry, Folder, Treatment};
+use crate::state::{Entry, Folder, Treatment, covering};
+
+/// A rule of bytes refuses an ordinary frame long before its last byte is spent.
+const FULL_FRAME: u64 = 1514;
 
 #[derive(Debug, Serialize)]
 pub struct Explanation {
@@ -75,14 +77,7 @@ impl Explanation {
         let policy = policy.map(|(_, policy)| policy).unwrap_or_default();
         let lists = setting.policy.map(|id| folder.lists_holding(id, address));
         let lists = lists.transpose()?.unwrap_or_default();
-        let covering = |addresses: &Addresses| -> Vec<String> {
-            let prefixes = addresses.prefixes.iter().filter(|it| it.contains(&address));
-            let named = addresses.lists.iter().filter(|it| lists.contains(it));
-            prefixes
-                .map(|it| format_prefix(*it))
-                .chain(named.map(|it| format!("@{it}")))
-                .collect()
-        };
+        let covering = |addresses| covering(addresses, address, &lists);
         let mut explanation = Self {
             address,
             standing: Standing::Ruled,
@@ -176,7 +171,13 @@ impl Explanation {
             } else {
                 Ticks(0)
             };
-            let wait = match rule.pace.admit(full_at, now, Cost::ONE) {
+            let counts_bytes = limit.rate.unit() == Unit::Bytes;
+            let cost = if counts_bytes {
+                Cost(FULL_FRAME.min(limit.burst.get()))
+            } else {
+                Cost::ONE
+            };
+            let wait = match rule.pace.admit(full_at, now, cost) {
                 Err(Refusal::NotYet { wait }) => wait.after(overdraft),
                 _ => Ticks(0),
             };
@@ -186,7 +187,7 @@ impl Explanation {
                 mode: if self.observes { Mode::Observe } else { *mode },
                 tokens: rule.pace.tokens(full_at, now),
                 burst: limit.burst.get(),
-                counts_bytes: limit.rate.unit() == Unit::Bytes,
+                counts_bytes,
                 wait_seconds: wait.to_duration().as_secs_f64(),
                 words: String::new(),
             });

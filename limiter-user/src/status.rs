@@ -27,7 +27,7 @@ const LONGEST_CHANGE: Duration = Duration::from_secs(5);
 #[derive(Debug, Default, Serialize)]
 pub struct Status {
     pub interfaces: Vec<Attached>,
-    /// The interfaces that should carry the programs, and do not.
+    /// The policy's interfaces that do not carry the programs.
     pub unprotected: Vec<String>,
     /// Whether `limiter run` answers.
     pub daemon: bool,
@@ -129,17 +129,14 @@ impl Status {
 
     fn of_kernel(state: &State, pins: &Pins) -> Result<Self> {
         let setting = state.in_force();
+        let wanted = setting.interfaces.iter().map(|it| &it.name);
         let mut status = Self {
             live_entries: setting.live.len(),
             bans: setting.bans().count(),
             observes: setting.observe,
             undone_in_seconds: state.undone_in_seconds(),
             drift: drift(state, pins)?,
-            unprotected: setting
-                .interfaces
-                .iter()
-                .map(|it| it.name.clone())
-                .collect(),
+            unprotected: wanted.chain(&setting.detached).cloned().collect(),
             ..Self::default()
         };
         // A limiter that only serves HTTP may lack the privileges to read another's pins.
@@ -187,6 +184,7 @@ impl Status {
                 ("(replies)", [packets.replies, 0, 0]),
                 ("(housekeeping)", [packets.housekeeping, 0, 0]),
                 ("(fragments)", [0, packets.fragments_refused, 0]),
+                ("(turned-away)", [0, packets.turned_away, 0]),
                 ("(unmatched)", [packets.unmatched, 0, 0]),
             ];
             tallies.extend(others.map(|(name, counts)| tally(name, Tier::Packet, false, counts)));

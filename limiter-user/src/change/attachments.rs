@@ -1,5 +1,7 @@
 //! The part of a change that puts the programs on interfaces, and takes them off.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, ensure};
 use limiter_common::machine::Machine;
 use limiter_policy::XdpMode;
@@ -32,15 +34,23 @@ impl Interfaces {
     }
 }
 
+/// A device that is to carry the programs.
+struct Target {
+    device: Device,
+    mode: Option<XdpMode>,
+    /// Whether it carries them now, in a mode that is no longer asked for.
+    switches: bool,
+}
+
 pub(super) struct Attachments<'a> {
     pins: &'a Pins,
     how: Interfaces,
     had_pins: bool,
     /// Every device, and how it carried the program before the change.
     devices: Vec<(Device, Option<XdpMode>)>,
-    targets: Vec<(Device, Option<XdpMode>)>,
+    targets: Vec<Target>,
     /// The indexes of the devices that either side of the next state wants.
-    wanted: Vec<u32>,
+    wanted: HashSet<u32>,
     wants_any: bool,
     prunes: bool,
     programs: Option<Programs>,
@@ -50,6 +60,12 @@ impl<'a> Attachments<'a> {
     /// Fails, having changed nothing, where it is plain that the programs cannot go on.
     pub fn plan(pins: &'a Pins, state: &State, next: &State, how: Interfaces) -> Result<Self> {
         let (links, devices) = (Links(pins), devices()?);
+        // Otherwise `detach` and the panic switch would report success, and do nothing.
+        if !how.is_best_effort() && !pins.exist() {
+            for device in devices.iter().filter(|it| state.wants(it)) {
+                links.require_no_other_limiter(device)?;
+            }
+        }
         let asked: Vec<&Wanted> = match how {
             Interfaces::Attach | Interfaces::AttachPresent => {
                 next.in_force().interfaces.iter().collect()
@@ -65,12 +81,26 @@ impl<'a> Attachments<'a> {
                 device => device.ok(),
             };
             require_privileges()?;
-            if let Some(device) = device {
-                if !how.is_best_effort() {
-                    links.check(device)?;
-                }
-                targets.push((device.clone(), *xdp_mode));
+            let Some(device) = device else { continue };
+            let mut switches = false;
+            if !how.is_best_effort() {
+                links.check(device)?;
+                switches = match (links.mode(device), *xdp_mode) {
+                    (Some(current), Some(asked)) => current != asked,
+                    (Some(XdpMode::Generic), None) => !may_have_fallen_back(state, device),
+                    _ => false,
+                };
             }
+            ensure!(
+                !switches || next.trial.is_none() || !state.confirmed.wants(device),
+                "a change of {name}'s XDP mode cannot be put on trial, since the kernel cannot \
+                 undo it by itself\n  try: change the mode alone, without --confirm-within"
+            );
+            targets.push(Target {
+                device: device.clone(),
+                mode: *xdp_mode,
+                switches,
+            });
         }
         // An HTTP-only limiter with a state folder of its own must not detach the host's other one.
         let is_ours = || {
@@ -79,7 +109,6 @@ impl<'a> Attachments<'a> {
                 || next.has_interfaces()
                 || Kernel::open(pins).ok().flatten().is_some_and(carries_state)
         };
-        let is_wanted = |device: &&Device| next.settings().any(|it| it.wants(device));
         let with_mode = |device: &Device| (device.clone(), links.mode(device));
         Ok(Self {
             pins,
@@ -88,7 +117,7 @@ impl<'a> Attachments<'a> {
             targets,
             wanted: devices
                 .iter()
-                .filter(is_wanted)
+                .filter(|it| next.wants(it))
                 .map(|it| it.index)
                 .collect(),
             wants_any: next.has_interfaces(),
@@ -128,15 +157,15 @@ impl<'a> Attachments<'a> {
         if setting.interfaces.is_empty() {
             return Vec::new();
         }
-        let is_foreign = |index| {
-            self.devices.iter().any(|(device, mode)| {
-                let carries = self.wanted.contains(&index) || (self.prunes && mode.is_some());
-                device.index == index && carries && !setting.wants(device)
-            })
-        };
+        let foreign = self.devices.iter().filter(|(device, mode)| {
+            let carries = self.wanted.contains(&device.index) || (self.prunes && mode.is_some());
+            carries && !setting.wants(device)
+        });
+        let foreign: HashSet<u32> = foreign.map(|(device, _)| device.index).collect();
+        let is_foreign = |index| foreign.contains(&index);
         // On a bond, packets arrive with the index of a member.
         let is_spared = |it: &&Device| {
-            !setting.wants(it) && (is_foreign(it.index) || it.controller.is_some_and(is_foreign))
+            is_foreign(it.index) || (it.controller.is_some_and(is_foreign) && !setting.wants(it))
         };
         let devices = self.devices.iter().map(|(device, _)| device);
         devices.filter(is_spared).map(|it| it.index).collect()
@@ -165,13 +194,22 @@ impl<'a> Attachments<'a> {
         }
         kernel.learn_ephemeral_ports()?;
         let mut was_blind = kernel.shared().published.get() == 0;
-        for (device, mode) in &self.targets {
+        for Target {
+            device,
+            mode,
+            switches,
+        } in &self.targets
+        {
             was_blind |= links.mode(device).is_none() || !links.has_egress(device)?;
-            outcome.changed |= !links.is_current(device);
-            match links
-                .check(device)
-                .and_then(|()| links.attach(programs, device, *mode))
-            {
+            outcome.changed |= *switches || !links.is_current(device);
+            let mut attach = || {
+                links.check(device)?;
+                if *switches {
+                    links.release(device)?;
+                }
+                links.attach(programs, device, *mode)
+            };
+            match attach() {
                 Ok(fallback) => fallback.into_iter().for_each(|it| outcome.warn(it)),
                 Err(error) if self.how.is_best_effort() => outcome.warn(format!("{error:#}")),
                 Err(error) => return Err(error),
@@ -223,4 +261,10 @@ impl<'a> Attachments<'a> {
         }
         Ok(())
     }
+}
+
+/// False where generic mode was asked for, by the setting in force or by a trial that was undone.
+fn may_have_fallen_back(state: &State, device: &Device) -> bool {
+    let wanted = state.interfaces().find(|it| device.is_named(&it.name));
+    wanted.map_or(state.serial == 0, |it| it.xdp_mode.is_none())
 }

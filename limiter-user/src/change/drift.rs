@@ -5,7 +5,7 @@ use limiter_common::machine::Machine;
 use limiter_policy::compile::compile;
 
 use super::attachments::{Attachments, Interfaces};
-use super::{Change, Outcome, guards};
+use super::{Change, Outcome};
 use crate::kernel::{Kernel, Links, Pins, Programs};
 use crate::net::devices;
 use crate::state::{Applied, State};
@@ -59,14 +59,7 @@ impl Change<'_> {
         let next = self.next(|setting| setting.adopt(applied));
         let (before, after) = (self.state.in_force(), next.in_force());
         let mut outcome = Outcome::default();
-        guards::check(
-            &self.folder,
-            before,
-            after,
-            Some(applied),
-            self.options.force,
-            &mut outcome,
-        )?;
+        self.guard(&next, Some(applied), &mut outcome)?;
         compile(&applied.policy, &applied.lists)?;
         Attachments::plan(&self.pins, &self.state, &next, Interfaces::Attach)?;
         outcome.changed = after != before || !drift(&self.state, &self.pins)?.is_empty();

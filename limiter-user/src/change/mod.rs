@@ -144,7 +144,10 @@ impl<'a> Change<'a> {
             );
         }
         let is_kept = |wanted: &Wanted| !names.is_empty() && !names.contains(&wanted.name);
-        let next = self.next(|setting| setting.interfaces.retain(is_kept));
+        let next = self.next(|setting| {
+            let leavers = setting.interfaces.extract_if(.., |it| !is_kept(it));
+            setting.detached.extend(leavers.map(|it| it.name));
+        });
         self.carry_out(Plan::new(next, Interfaces::Detach))
     }
 
@@ -260,5 +263,6 @@ impl Setting {
         self.policy = Some(applied.id);
         self.serves_http = applied.policy.proxy.is_some() || applied.policy.decide.is_some();
         self.interfaces = applied.policy.interfaces.iter().map(wanted).collect();
+        self.detached.clear();
     }
 }

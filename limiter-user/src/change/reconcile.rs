@@ -8,7 +8,7 @@ use limiter_common::generation::{MAX_SPARED, Selection, Side};
 use limiter_policy::compile::compile;
 
 use super::attachments::{Attachments, Interfaces};
-use super::{Change, Outcome, guards, live};
+use super::{Change, Outcome, live};
 use crate::clock::monotonic;
 use crate::daemon::control::{self, Request};
 use crate::kernel::{Kernel, Links, Stage};
@@ -44,16 +44,7 @@ impl Change<'_> {
             changed: plan.next != self.state || plan.save.is_some(),
             ..Outcome::default()
         };
-        let (before, after) = (self.state.in_force(), plan.next.in_force());
-        let force = self.options.force;
-        guards::check(
-            &self.folder,
-            before,
-            after,
-            plan.applied,
-            force,
-            &mut outcome,
-        )?;
+        self.guard(&plan.next, plan.applied, &mut outcome)?;
 
         let mut attachments =
             Attachments::plan(&self.pins, &self.state, &plan.next, plan.interfaces)?;

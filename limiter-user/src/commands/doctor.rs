@@ -75,9 +75,7 @@ impl Args {
         // What keeps limiter off an interface that nobody asked for is no problem.
         let mut on_failure = Grade::Problem;
         if self.interfaces.is_empty() {
-            let candidates = devices
-                .iter()
-                .filter(|it| it.is_ethernet && it.name != "lo");
+            let candidates = devices.iter().filter(|it| it.is_candidate());
             self.interfaces = candidates.map(|it| it.name.clone()).collect();
             on_failure = Grade::Warning;
         }
@@ -113,7 +111,7 @@ fn of_host(paths: &Paths, pins: &Pins) -> Vec<Finding> {
     let privileges =
         require_privileges().map(|()| "CAP_NET_ADMIN and CAP_SYS_ADMIN are held".to_owned());
     let mut findings = vec![
-        problem("kernel", kernel(privileges.is_ok())),
+        problem("kernel", kernel(pins, privileges.is_ok())),
         problem("privileges", privileges),
         problem(
             "pins",
@@ -143,7 +141,7 @@ fn of_host(paths: &Paths, pins: &Pins) -> Vec<Finding> {
     findings
 }
 
-fn kernel(may_load: bool) -> Result<String> {
+fn kernel(pins: &Pins, may_load: bool) -> Result<String> {
     let release = rustix::system::uname()
         .release()
         .to_string_lossy()
@@ -151,7 +149,9 @@ fn kernel(may_load: bool) -> Result<String> {
     if !may_load {
         return Ok(format!("Linux {release}; limiter needs 6.1 or later"));
     }
-    Programs::rehearse()?;
+    if !Programs::are_current(pins) {
+        Programs::rehearse()?;
+    }
     Ok(format!("Linux {release} accepts the programs"))
 }
 

@@ -7,16 +7,16 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 use jiff::Timestamp;
-use limiter_policy::Mode;
 use limiter_policy::text::{
     counted, format_addresses, format_duration, format_prefix, parse_duration, parse_prefixes,
     quoted, series,
 };
+use limiter_policy::{AddressSet, Mode, Policy};
 
 use super::report;
 use crate::change::{Change, Options};
 use crate::paths::Paths;
-use crate::state::{Entry, Folder, Treatment};
+use crate::state::{Entry, Folder, Setting, Treatment};
 
 /// Each change rewrites them all. Longer lists belong in list files.
 const MAX_ENTRIES: usize = 100_000;
@@ -106,10 +106,6 @@ fn in_words(prefixes: &[IpNet]) -> String {
     }
 }
 
-fn overlap(a: IpNet, b: IpNet) -> bool {
-    a.contains(&b) || b.contains(&a)
-}
-
 fn add(
     paths: &Paths,
     options: &Options,
@@ -124,50 +120,38 @@ fn add(
         "the note is longer than the limit of {MAX_NOTE_BYTES} bytes"
     );
     let change = Change::begin(paths, options)?;
-    let live = &change.state().in_force().live;
-    let added: HashSet<_> = prefixes.iter().collect();
-    let is_replaced = |entry: &Entry| entry.treatment == treatment && added.contains(&entry.prefix);
-    ensure!(
-        live.iter().filter(|entry| !is_replaced(entry)).count() + prefixes.len() <= MAX_ENTRIES,
-        "there is room for {MAX_ENTRIES} live entries\n  try: put long lists in a file, named under [lists]"
-    );
-    let allowed = live
-        .iter()
-        .filter(|entry| entry.treatment == Treatment::Allow && treatment == Treatment::Deny);
-    let still_allowed: Vec<IpNet> = allowed
-        .map(|entry| entry.prefix)
-        .filter(|&it| prefixes.iter().any(|&new| overlap(it, new)))
-        .collect();
-
-    let policy = change.state().in_force().policy;
-    let policy = policy.and_then(|id| Folder::new(&paths.state_dir).policy(id).ok());
-    let only_counts = policy.is_some_and(|(_, policy)| policy.mode == Mode::Observe);
-
     let expires = duration
         .map(|duration| Timestamp::now().checked_add(duration))
         .transpose()?;
-    let outcome = change.amend(|setting| {
-        // A timed entry never cuts short one that would have lasted longer.
-        let lasts_longer =
-            |old: &Entry| old.expires.unwrap_or(Timestamp::MAX) > expires.unwrap_or(Timestamp::MAX);
-        setting.live.retain(|old| {
-            !is_replaced(old) || lasts_longer(old) || (old.expires, &old.note) == (expires, &note)
-        });
-        let kept: HashSet<_> = setting
-            .live
-            .iter()
-            .filter(|old| is_replaced(old))
-            .map(|old| old.prefix)
-            .collect();
-        let new = prefixes.iter().filter(|prefix| !kept.contains(prefix));
-        setting.live.extend(new.map(|&prefix| Entry {
-            prefix,
-            treatment,
-            expires,
-            note: note.clone(),
-            ban: None,
-        }));
-    })?;
+    let entry = |&prefix| Entry {
+        prefix,
+        treatment,
+        expires,
+        note: note.clone(),
+        ban: None,
+    };
+    let entries = Vec::from_iter(prefixes.iter().map(entry));
+
+    let setting = change.state().in_force();
+    let is_rival =
+        |old: &&Entry| old.treatment == treatment && prefixes.binary_search(&old.prefix).is_ok();
+    let rivals = Vec::from_iter(setting.live.iter().filter(is_rival));
+    let renewed = rivals.iter().filter(|old| old.note == note).count();
+    ensure!(
+        setting.live.len() - renewed + prefixes.len() <= MAX_ENTRIES,
+        "there is room for {MAX_ENTRIES} live entries\n  try: put long lists in a file, named under [lists]"
+    );
+    let is_outlasted = rivals
+        .iter()
+        .any(|old| expires.is_some_and(|end| old.end() > end));
+    let folder = Folder::new(&paths.state_dir);
+    let policy = setting.policy.and_then(|id| folder.policy(id).ok());
+    let policy = policy.map(|(_, policy)| policy).unwrap_or_default();
+    let still_allowed = match treatment {
+        Treatment::Deny => allowed_among(prefixes, setting, &policy, &folder),
+        _ => Vec::new(),
+    };
+    let outcome = change.amend(|setting| setting.add(&entries))?;
 
     let verb = match treatment {
         Treatment::Allow => "Allowed",
@@ -181,21 +165,50 @@ fn add(
             in_words(prefixes)
         ),
     };
+    if outcome.changed && is_outlasted {
+        words += " An earlier entry lasts longer, and stays.";
+    }
     if !still_allowed.is_empty() {
         words += &format!(
             " Allow wins, so {} can still get in.",
-            in_words(&still_allowed)
+            series(still_allowed, "and")
         );
     }
     if treatment == Treatment::Deny && outcome.observes {
         words += &format!(" But {}", report::PANIC_SWITCH);
-    } else if treatment == Treatment::Deny && only_counts {
+    } else if treatment == Treatment::Deny && policy.mode == Mode::Observe {
         words += " But the policy says `mode = \"observe\"`, so what is denied is only counted.";
     }
     if outcome.interfaces.is_empty() && !outcome.daemon {
         words += &format!(" {}", report::attached(&[]));
     }
     report::changed(options, &outcome, &words)
+}
+
+/// The allowed prefixes and lists that have a part in `prefixes`, in words.
+fn allowed_among(
+    prefixes: &[IpNet],
+    setting: &Setting,
+    policy: &Policy,
+    folder: &Folder,
+) -> Vec<String> {
+    let denied: AddressSet = prefixes.iter().copied().collect();
+    let live = setting
+        .live
+        .iter()
+        .filter(|it| it.treatment == Treatment::Allow);
+    let written = live
+        .map(|it| it.prefix)
+        .chain(policy.allow.prefixes.iter().copied());
+    let written = Vec::from_iter(written.filter(|&it| denied.overlaps(it)));
+    let mut words = Vec::from_iter((!written.is_empty()).then(|| in_words(&written)));
+    // A list is asked only about one address, so that its length costs nothing.
+    if let (Some(id), [only]) = (setting.policy, prefixes) {
+        let lists = folder.lists_holding(id, only.addr()).unwrap_or_default();
+        let allowed = lists.iter().filter(|it| policy.allow.lists.contains(it));
+        words.extend(allowed.map(|it| format!("@{it}")));
+    }
+    words
 }
 
 fn remove(
@@ -265,9 +278,10 @@ fn list(paths: &Paths, treatment: Treatment, within: &[IpNet], json: bool) -> Re
     let folder = Folder::new(&paths.state_dir);
     let state = folder.read()?;
     let setting = state.in_force();
+    let asked: AddressSet = within.iter().copied().collect();
     let is_asked = |entry: &&Entry| {
         entry.treatment.name() == treatment.name()
-            && (within.is_empty() || within.iter().any(|&it| overlap(it, entry.prefix)))
+            && (within.is_empty() || asked.overlaps(entry.prefix))
     };
     let entries: Vec<&Entry> = setting.live.iter().filter(is_asked).collect();
     let mut in_policy = Vec::new();

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use aya::programs::ProgramInfo;
 use aya_log::EbpfLogger;
 use limiter_common::machine::Machine;
 use limiter_policy::text::parse_duration;
@@ -37,10 +36,10 @@ impl log::Log for Printer {
 
 impl Args {
     pub fn run(self, paths: &Paths) -> Result<()> {
+        let pins = Pins::new(&paths.pin_dir);
         let kernel =
-            Kernel::open(&Pins::new(&paths.pin_dir))?.context("limiter is not attached")?;
-        let program = ProgramInfo::from_pin(paths.pin_dir.join("ingress"))?;
-        let mut logger = EbpfLogger::init_from_id_with_logger(program.id(), Printer)?;
+            Kernel::open(&pins)?.context("limiter is not attached\n  try: limiter apply")?;
+        let mut logger = EbpfLogger::init_from_id_with_logger(pins.ingress_id()?, Printer)?;
         let end = monotonic() + self.duration;
         while monotonic() < end {
             // A short lease, so that logging stops by itself however this process ends.

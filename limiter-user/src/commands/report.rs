@@ -10,6 +10,7 @@ use limiter_policy::text::{format_duration, series};
 use limiter_policy::{Mode, Policy};
 
 use crate::change::{Options, Outcome};
+use crate::document::columns;
 use crate::kernel::Attached;
 use crate::state::Entry;
 use crate::status::NOT_RUNNING;
@@ -37,22 +38,7 @@ pub fn json(report: &impl serde::Serialize) -> Result<()> {
 
 /// Lines the cells up in columns, those in `figures` to the right.
 pub fn table(out: &mut impl Write, rows: &[Vec<String>], figures: Range<usize>) -> io::Result<()> {
-    let width = |column: usize| {
-        rows.iter()
-            .filter_map(|row| row.get(column))
-            .map(|it| it.chars().count())
-            .max()
-    };
-    let widths: Vec<usize> = (0..).map_while(width).collect();
-    for row in rows {
-        let cells = row.iter().zip(&widths).enumerate();
-        let cells = cells.map(|(column, (cell, &width))| match figures.contains(&column) {
-            true => format!("{cell:>width$}"),
-            false => format!("{cell:width$}"),
-        });
-        writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
-    }
-    Ok(())
+    columns(rows, |column| figures.contains(&column)).try_for_each(|line| writeln!(out, "{line}"))
 }
 
 pub fn time_left(entry: &Entry) -> String {

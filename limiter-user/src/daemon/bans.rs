@@ -14,21 +14,23 @@ use limiter_policy::http::Escalation;
 use limiter_policy::text::{counted, format_duration, format_prefix};
 use limiter_policy::{AddressSet, Mode, Prefix};
 
+use super::offenders::Offenders;
 use crate::change::{Change, Options};
+use crate::net::route::own_addresses;
 use crate::paths::Paths;
-use crate::state::{Applied, Ban, Entry, Folder, PolicyId, Setting, Treatment};
+use crate::state::{Applied, Ban, Entry, Folder, Kept, PolicyId, Setting, Treatment};
 
 /// Each change rewrites every live entry, and the operator's own need room too.
 const MAX_BANS: usize = 10_000;
-const MOST_REMEMBERED: usize = 100_000;
 /// How many bans of one batch the log names.
 const MOST_LOGGED: usize = 10;
 
 #[derive(Default)]
 pub(super) struct Bans {
     terms: Option<(PolicyId, Terms)>,
-    /// Each prefix's last ban, whichever box gave it.
-    record: HashMap<IpNet, Past>,
+    pub offenders: Offenders,
+    /// This host's addresses, from which a health check or a web server may call.
+    own: AddressSet,
     was_full: bool,
 }
 
@@ -39,29 +41,11 @@ struct Terms {
     trusted: AddressSet,
 }
 
-struct Past {
-    nth: u32,
-    ends: Timestamp,
-}
-
 impl Bans {
-    /// Keeps up with the bans in `setting`. One that has gone before its end was lifted, and is
-    /// not held against its address.
-    pub fn follow(&mut self, setting: &Setting, now: Timestamp) {
-        self.record.retain(|_, past| past.ends <= now);
-        if self.record.len() > MOST_REMEMBERED {
-            let mut ends = Vec::from_iter(self.record.values().map(|it| it.ends));
-            let (_, &mut median, _) = ends.select_nth_unstable(MOST_REMEMBERED / 2);
-            self.record.retain(|_, past| past.ends > median);
-        }
-        self.remember(&setting.live);
-    }
-
-    fn remember(&mut self, entries: &[Entry]) {
-        for entry in entries {
-            if let (Some(Ban { nth, .. }), Some(ends)) = (&entry.ban, entry.expires) {
-                self.record.insert(entry.prefix, Past { nth: *nth, ends });
-            }
+    pub fn new(offenders: Kept) -> Self {
+        Self {
+            offenders: Offenders::new(offenders),
+            ..Self::default()
         }
     }
 
@@ -80,7 +64,8 @@ impl Bans {
             self.terms = Some((id, Terms::of(&Folder::new(&paths.state_dir).applied(id)?)));
         }
         let now = Timestamp::now();
-        self.follow(setting, now);
+        self.own = own_addresses()?.into_iter().map(IpNet::from).collect();
+        self.offenders.follow(&setting.live, now);
         let entries = self.judge(setting, offences, now);
         if entries.is_empty() {
             return Ok(());
@@ -92,16 +77,18 @@ impl Bans {
             setting.live.retain(|it| !is_replaced(it));
             setting.live.extend_from_slice(&entries);
         })?;
-        // A short ban may be over before `follow` sees it.
-        self.remember(&entries);
+        self.offenders.remember(&entries);
+        let saved = self.offenders.save();
         log(&entries, now);
-        Ok(())
+        saved
     }
 
     fn judge(&mut self, setting: &Setting, offences: &[Offence], now: Timestamp) -> Vec<Entry> {
         let Some((_, terms)) = self.terms.as_ref().filter(|_| !setting.observe) else {
             return Vec::new();
         };
+        let longest = terms.rules.values().map(|(it, _)| it.longest).max();
+        self.offenders.forget(longest.unwrap_or_default(), now);
         // Whatever an entry says of an address, it leaves nothing for a ban to add.
         let listed: AddressSet = setting.live.iter().map(|it| it.prefix).collect();
         let mut sentenced = HashSet::new();
@@ -109,11 +96,9 @@ impl Bans {
             let address = Some(address.to_canonical()).filter(|it| !listed.contains(*it))?;
             let (escalation, width) = terms.rules.get(rule)?;
             let prefix = terms
-                .prefix_to_ban(address, *width)
+                .prefix_to_ban(address, *width, &self.own)
                 .filter(|it| sentenced.insert(*it))?;
-            let is_recent = |past: &&Past| past.ends + escalation.longest > now;
-            let earlier = self.record.get(&prefix).filter(is_recent);
-            let nth = earlier.map_or(1, |past| past.nth.saturating_add(1));
+            let nth = self.offenders.next_nth(prefix, escalation.longest, now);
             Some(Entry {
                 prefix,
                 treatment: Treatment::Ban,
@@ -154,13 +139,17 @@ impl Terms {
     }
 
     /// `None` for an address that is never banned.
-    fn prefix_to_ban(&self, address: IpAddr, width: Prefix) -> Option<IpNet> {
+    fn prefix_to_ban(&self, address: IpAddr, width: Prefix, own: &AddressSet) -> Option<IpNet> {
         let is_nobody = address.is_loopback() || address.is_unspecified();
-        if is_nobody || self.allowed.contains(address) || self.trusted.contains(address) {
+        if is_nobody
+            || [&self.allowed, &self.trusted, own]
+                .iter()
+                .any(|it| it.contains(address))
+        {
             return None;
         }
         let network = Caller::of_address(address, width).network()?;
-        Some(if self.trusted.overlaps(network) {
+        Some(if self.trusted.overlaps(network) || own.overlaps(network) {
             address.into()
         } else {
             network
@@ -213,6 +202,10 @@ mod tests {
         let applied = Applied::from_text(POLICY.into(), Path::new("policy")).unwrap();
         Bans {
             terms: Some((applied.id, Terms::of(&applied))),
+            own: ["192.0.2.40/32", "2001:db8:4::40/128"]
+                .into_iter()
+                .map(|it| it.parse().unwrap())
+                .collect(),
             ..Bans::default()
         }
     }
@@ -245,6 +238,8 @@ mod tests {
             ("192.0.2.10", "site", None),
             ("::ffff:192.0.2.20", "site", None),
             ("192.0.2.30", "site", None),
+            ("192.0.2.40", "site", None),
+            ("2001:db8:4::1", "site", Some("2001:db8:4::1/128")),
             ("127.0.0.1", "site", None),
             ("::", "site", None),
             ("192.0.2.1", "watched", None),
@@ -269,9 +264,9 @@ mod tests {
         let mut minutes_for_offence_at = |minute| {
             let now = START + Duration::from_mins(minute);
             setting.live.clear();
-            bans.follow(&setting, now);
+            bans.offenders.follow(&setting.live, now);
             setting.live = bans.judge(&setting, &[offence("192.0.2.1", "site")], now);
-            bans.follow(&setting, now);
+            bans.offenders.follow(&setting.live, now);
             setting.live[0]
                 .expires
                 .unwrap()

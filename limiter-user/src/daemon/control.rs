@@ -19,12 +19,12 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::net::UnixListener;
 use tokio::sync::{mpsc, oneshot};
 
+use super::RESTART_AFTER;
 use crate::http_tier::message::Counters;
-use crate::state::Folder;
+use crate::state::{Folder, PRIVATE};
 
 const SOCKET: &str = "control.sock";
 const LOCK: &str = "daemon.lock";
-const PRIVATE: u32 = 0o600;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -161,8 +161,12 @@ impl Seat {
             loop {
                 tokio::select! {
                     () = calls.closed() => break,
-                    Ok((socket, _)) = listener.accept() => tokio::spawn(converse(socket, calls.clone())),
-                };
+                    accepted = listener.accept() => match accepted {
+                        Ok((socket, _)) => drop(tokio::spawn(converse(socket, calls.clone()))),
+                        // A shortage of descriptors or memory passes.
+                        Err(_) => tokio::time::sleep(RESTART_AFTER).await,
+                    },
+                }
             }
         });
         Ok(receiver)

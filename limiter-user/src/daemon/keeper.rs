@@ -12,13 +12,13 @@ use limiter_http::{MAX_OFFENCES, Offence};
 use tokio::sync::{oneshot, watch};
 
 use super::bans::Bans;
-use super::lists::{ListWatch, Stamp};
+use super::lists::ListWatch;
 use crate::change::{Change, Options, Outcome};
 use crate::commands::report;
 use crate::kernel::{Kernel, Links, Pins};
 use crate::net::{Device, devices, watch_devices};
 use crate::paths::Paths;
-use crate::state::{Applied, Folder, State};
+use crate::state::{Applied, Folder, Kept, StateWatch};
 
 const TICK: Duration = Duration::from_secs(1);
 /// A failed attach may bounce the link, so it is not repeated sooner unless the device changes.
@@ -39,7 +39,7 @@ pub struct Keeper {
 
 impl Keeper {
     /// The receiver hears when a policy is in force, or why none can be.
-    pub fn start(paths: &Paths) -> (Self, oneshot::Receiver<Result<()>>) {
+    pub fn start(paths: &Paths, offenders: Kept) -> (Self, oneshot::Receiver<Result<()>>) {
         let (events, inbox) = mpsc::channel();
         let (started, outcome) = oneshot::channel();
         let (report_faults, faults) = watch::channel(Vec::new());
@@ -50,14 +50,15 @@ impl Keeper {
             }
         });
         thread::spawn(move || {
+            let folder = Folder::new(&paths.state_dir);
             let mut work = Work {
-                folder: Folder::new(&paths.state_dir),
+                state: StateWatch::new(&folder),
+                folder,
                 paths,
                 options: Options::default(),
-                state: (None, State::default()),
                 failed: None,
                 lists: ListWatch::default(),
-                bans: Bans::default(),
+                bans: Bans::new(offenders),
             };
             let outcome = work.begin();
             if outcome.is_ok() & started.send(outcome).is_ok() {
@@ -95,8 +96,7 @@ struct Work {
     paths: Paths,
     options: Options,
     folder: Folder,
-    /// With the stamp of the file that it was read from.
-    state: (Option<Stamp>, State),
+    state: StateWatch,
     /// The devices that were still bare after the last mending.
     failed: Option<(Instant, Vec<Device>)>,
     lists: ListWatch,
@@ -181,11 +181,15 @@ impl Work {
                 }
             }
 
-            let mut outcome = self.read_state().and_then(|()| self.mend());
-            self.bans.follow(self.state.1.in_force(), Timestamp::now());
+            let mut outcome = self.state.refresh().and_then(|()| {
+                let live = &self.state.in_force().live;
+                self.bans.offenders.follow(live, Timestamp::now());
+                self.mend()
+            });
             outcome = outcome.and(self.bans.impose(&self.paths, &offences));
             if Instant::now() >= tick_at {
-                outcome = outcome.and(self.lists.look(&self.paths, &self.state.1));
+                outcome = outcome.and(self.lists.look(&self.paths, &self.state));
+                outcome = outcome.and(self.bans.offenders.save());
                 faults.send_replace(self.lists.faults.clone());
                 tick_at = Instant::now() + TICK;
             }
@@ -197,18 +201,9 @@ impl Work {
         }
     }
 
-    fn read_state(&mut self) -> Result<()> {
-        let stamp = Stamp::of(&self.folder.state_file());
-        if stamp != self.state.0 {
-            self.state = (stamp, self.folder.read()?);
-        }
-        self.state.1.settle();
-        Ok(())
-    }
-
     /// The wanted devices that exist and lack a program, or all if the kernel is behind the state.
     fn bare_devices(&self) -> Result<Vec<Device>> {
-        let (state, pins) = (&self.state.1, Pins::new(&self.paths.pin_dir));
+        let (state, pins) = (&self.state, Pins::new(&self.paths.pin_dir));
         if !state.has_interfaces() {
             return Ok(Vec::new());
         }
@@ -218,7 +213,7 @@ impl Work {
         devices.retain(|device| {
             let is_whole =
                 || links.mode(device).is_some() && links.has_egress(device).unwrap_or(false);
-            state.settings().any(|it| it.wants(device)) && (is_behind || !is_whole())
+            state.wants(device) && (is_behind || !is_whole())
         });
         Ok(devices)
     }
@@ -234,7 +229,7 @@ impl Work {
             return Ok(());
         }
         let outcome = self.change().and_then(Change::mend);
-        self.read_state()?;
+        self.state.refresh()?;
         let still_bare = self
             .bare_devices()?
             .into_iter()

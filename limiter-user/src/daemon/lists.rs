@@ -1,6 +1,5 @@
 //! Reloads the list files of the policy in force when they change.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -9,25 +8,9 @@ use limiter_policy::{ListSource, base_dir};
 
 use crate::change::{Change, Options};
 use crate::paths::Paths;
-use crate::state::{Applied, Folder, PolicyId, State};
+use crate::state::{Applied, Folder, PolicyId, Stamp, State};
 
 const RETRY_AFTER: Duration = Duration::from_secs(10);
-
-/// Changes when a file does. Polling it follows renames, links and network file systems alike.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Stamp([i64; 4]);
-
-impl Stamp {
-    pub fn of(path: &Path) -> Option<Self> {
-        let file = path.metadata().ok()?;
-        Some(Self([
-            file.ino() as i64,
-            file.size() as i64,
-            file.ctime(),
-            file.ctime_nsec(),
-        ]))
-    }
-}
 
 #[derive(Default)]
 pub struct ListWatch {

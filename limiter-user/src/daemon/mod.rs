@@ -7,6 +7,7 @@ pub mod control;
 mod keeper;
 mod lists;
 pub mod metrics;
+mod offenders;
 mod refusals;
 mod sharing;
 
@@ -33,10 +34,12 @@ use crate::kernel::{Pins, Samples};
 use crate::observations::{Keep, Recorder};
 use crate::paths::Paths;
 use crate::sighting::Sighting;
-use crate::state::{Folder, Kept, State};
+use crate::state::{Folder, Kept, State, StateWatch};
 
 /// The state is read at least this often, in case a command died before it could call.
 const LOOK_EVERY: Duration = Duration::from_secs(5);
+/// Entries that end in quick succession leave the HTTP tier together, since it is given them all.
+const EXPIRE_EVERY: Duration = Duration::from_millis(250);
 /// Keeps a process that fails at once from being restarted in a tight loop.
 const RESTART_AFTER: Duration = Duration::from_millis(200);
 
@@ -61,8 +64,8 @@ pub fn run(paths: &Paths, options: Options) -> Result<()> {
     folder.create()?;
     let seat = Seat::take(&paths.state_dir)?;
     let daemon = Daemon {
+        state: StateWatch::new(&folder),
         folder,
-        state: State::default(),
         is_thrown: false,
         http: HttpTier::new(Kept::open(&paths.state_dir, "rooms")?),
         sharing: sharing::start(paths)?,
@@ -83,8 +86,7 @@ pub fn run(paths: &Paths, options: Options) -> Result<()> {
 
 struct Daemon {
     folder: Folder,
-    /// As it was last read.
-    state: State,
+    state: StateWatch,
     /// The panic switch, thrown by a command that may be unable to save it.
     is_thrown: bool,
     http: HttpTier,
@@ -107,7 +109,8 @@ impl Daemon {
         let mut stop = std::pin::pin!(stop_signal()?);
         let mut hangup = signal(SignalKind::hangup())?;
         let mut calls = seat.listen()?;
-        let (keeper, mut started) = Keeper::start(paths);
+        let (keeper, mut started) =
+            Keeper::start(paths, Kept::open(&paths.state_dir, "offenders.json")?);
         let mut is_ready = false;
         let [mut sampling, mut second] = [Samples::INTERVAL, Duration::from_secs(1)].map(interval);
         sampling.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -151,7 +154,7 @@ impl Daemon {
         self.save_observations().await;
         self.http.save_rooms().await;
         // A successor may start while this one drains.
-        drop((keeper, calls, seat));
+        drop((keeper, self.sharing, calls, seat));
         self.exporter.stop().await;
         self.http.drain().await
     }
@@ -166,6 +169,7 @@ impl Daemon {
             }
             Request::Follow => {
                 self.is_thrown = false;
+                self.state.doubt();
                 json!(self.follow().await?)
             }
             Request::Observe => {
@@ -205,9 +209,7 @@ impl Daemon {
     }
 
     async fn follow(&mut self) -> Result<()> {
-        // Trials end and entries expire even if the folder can no longer be read.
-        self.state.settle();
-        let read = self.folder.read().map(|state| self.state = state);
+        let read = self.state.refresh();
         self.look_at = Instant::now() + lasts_for(&self.state);
         let outcome = read.and(self.match_state().await);
         let fault = outcome.as_ref().err().map(|error| format!("{error:#}"));
@@ -219,13 +221,12 @@ impl Daemon {
     }
 
     async fn match_state(&mut self) -> Result<()> {
-        let mut setting = self.state.in_force().clone();
-        setting.observe |= self.is_thrown;
+        let setting = self.state.in_force();
         // The metrics are to tell of a failure of the HTTP tier, so neither waits for the other.
         let exported = self.exporter.follow(setting.policy, &self.folder).await;
         let before = self.http.listening();
         self.http
-            .follow(&setting, |id| self.folder.applied(id))
+            .follow(setting, self.is_thrown, |id| self.folder.applied(id))
             .await?;
         for (section, address) in self.http.listening() {
             if !before.contains(&(section, address)) {
@@ -274,20 +275,16 @@ fn notify(state: NotifyState<'_>) {
     }
 }
 
-/// How long until a trial ends or an entry expires.
+/// How long until a trial ends, or an entry that the HTTP tier holds.
 fn lasts_for(state: &State) -> Duration {
-    let entries = state
-        .in_force()
-        .live
-        .iter()
-        .filter_map(|entry| entry.expires);
-    let entries = entries.map(|at| {
-        at.duration_since(Timestamp::now())
-            .try_into()
-            .unwrap_or_default()
+    let setting = state.in_force();
+    let entries = setting.live.iter().filter(|_| setting.serves_http);
+    let entry = entries.filter_map(|it| it.expires).min().map(|end| {
+        let left = end.duration_since(Timestamp::now()).try_into();
+        EXPIRE_EVERY.max(left.unwrap_or_default())
     });
     let trial = state.trial.iter().map(|trial| trial.time_left());
-    entries.chain(trial).fold(LOOK_EVERY, Duration::min)
+    trial.chain(entry).fold(LOOK_EVERY, Duration::min)
 }
 
 pub fn start_logging() {

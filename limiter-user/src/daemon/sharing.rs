@@ -13,21 +13,22 @@ use limiter_http::{Edit, Store, StoreSettings};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::lists::Stamp;
 use crate::change::{Change, Options};
 use crate::paths::Paths;
-use crate::state::{Entry, Folder, Kept, PolicyId};
+use crate::state::{Entry, Folder, Kept, PolicyId, Stamp};
 
 const TABLE: &str = "entries";
 const EVERY: Duration = Duration::from_millis(500);
 
-/// Whole entries as JSON, by prefix and treatment.
+/// Whole entries as JSON, by prefix, treatment and note.
 type Rows = BTreeMap<String, String>;
 
 /// What this box and the store last had in common. It is kept across restarts, or an entry that was
 /// removed meanwhile would come back.
 #[derive(Default, Serialize, Deserialize)]
 struct Agreement {
+    /// That of the state which it was reached with.
+    began: u64,
     origin: String,
     rows: Rows,
 }
@@ -109,23 +110,21 @@ impl Sharing {
 
     /// Changes only the entries that differ from `here`, since a command may have run meanwhile.
     fn take_in(&self, there: &BTreeMap<&String, Entry>) -> Result<()> {
-        let is_new = |key: &String, entry: &Entry| self.here.get(key) != Some(&row(entry).1);
+        let is_new = |key: &String, entry: &Entry| self.here.get(key) != Some(&value(entry));
         let is_stale = |key: &String| match there.get(key) {
             Some(entry) => is_new(key, entry),
             None => self.here.contains_key(key),
         };
         let now = Timestamp::now();
         let arrived = there.iter().filter(|(key, entry)| is_new(key, entry));
-        let arrived = arrived
-            .map(|(_, entry)| entry)
-            .filter(|it| it.expires.is_none_or(|end| end > now));
+        let arrived = arrived.map(|(_, entry)| entry).filter(|it| it.end() > now);
         let arrived: Vec<Entry> = arrived.cloned().collect();
         if arrived.is_empty() && !self.here.keys().any(is_stale) {
             return Ok(());
         }
         let options = Options::default();
         let amended = Change::begin(&self.paths, &options)?.amend(|setting| {
-            setting.live.retain(|entry| !is_stale(&row(entry).0));
+            setting.live.retain(|entry| !is_stale(&key(entry)));
             setting.live.extend(arrived.iter().cloned());
         });
         amended.map(drop)
@@ -137,7 +136,17 @@ impl Sharing {
         if stamp == self.read {
             return Ok(());
         }
-        let setting = self.folder.read()?.confirmed;
+        let state = self.folder.read()?;
+        if state.began != self.agreed.began {
+            // The state was lost. Its entries were not removed, and must not be on the other boxes.
+            self.agreed = Agreement {
+                began: state.began,
+                ..Agreement::default()
+            };
+            self.stamp.clear();
+        }
+        let setting = state.confirmed;
+        self.store.take_if(|_| setting.policy.is_none());
         if let Some(id) = setting.policy.filter(|_| setting.policy != self.policy) {
             let mut wanted = None;
             if let Some(spec) = self.folder.policy(id)?.1.store {
@@ -154,13 +163,16 @@ impl Sharing {
     }
 }
 
-fn row(entry: &Entry) -> (String, String) {
-    let key = serde_json::json!([entry.prefix, entry.treatment]).to_string();
-    (key, serde_json::json!(entry).to_string())
+fn key(entry: &Entry) -> String {
+    serde_json::json!([entry.prefix, entry.treatment, entry.note]).to_string()
+}
+
+fn value(entry: &Entry) -> String {
+    serde_json::json!(entry).to_string()
 }
 
 fn rows<'e>(entries: impl Iterator<Item = &'e Entry>) -> Rows {
-    entries.map(row).collect()
+    entries.map(|it| (key(it), value(it))).collect()
 }
 
 fn edits(before: &Rows, after: &Rows) -> Vec<Edit> {

@@ -59,9 +59,11 @@ impl HttpTier {
     pub async fn follow(
         &mut self,
         setting: &Setting,
+        observes_anyway: bool,
         load: impl FnOnce(PolicyId) -> Result<Applied>,
     ) -> Result<()> {
-        let live = Live::of(setting);
+        let mut live = Live::of(setting);
+        live.observe |= observes_anyway;
         let Some(id) = setting.policy else {
             *self = Self::new(std::mem::take(&mut self.rooms));
             return Ok(());

@@ -32,7 +32,7 @@ impl Kernel {
     pub fn adopt_flows(&self) -> Result<()> {
         let (shared, now) = (self.shared(), Seconds::at(self.now()));
         shared.memory.note_attach(now);
-        for port in sockets::unconnected_ports("udp") {
+        for port in sockets::udp_servers() {
             if !shared.memory.is_ephemeral(port) {
                 shared.memory.datagrams.serve(UDP, port, now);
             }

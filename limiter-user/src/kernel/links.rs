@@ -1,18 +1,21 @@
 //! Attaches the programs to interfaces, and takes them off.
 
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::programs::links::{FdLink, PinnedLink};
-use aya::programs::{ProgramError, ProgramInfo, loaded_programs};
+use aya::programs::{ProgramError, loaded_programs};
 use limiter_policy::XdpMode;
 use serde::Serialize;
 
-use super::pins::INGRESS;
+use super::pins::MAPS;
 use super::{Kernel, Pins, Programs, egress, syscall};
-use crate::net::{Device, devices, fitness, xdp};
+use crate::net::{Device, fitness, xdp};
+
+const PROGRAM_NAME: &str = "limiter_ingress";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Attached {
@@ -40,8 +43,8 @@ impl Links<'_> {
 
     /// Whether `device` runs the XDP program that is pinned, rather than an older one.
     pub fn is_current(&self, device: &Device) -> bool {
-        let pinned = ProgramInfo::from_pin(self.0.join(INGRESS));
-        pinned.is_ok_and(|pinned| device.xdp.is_some_and(|(_, id)| id == pinned.id()))
+        let pinned = self.0.ingress_id();
+        pinned.is_ok_and(|pinned| device.xdp.is_some_and(|(_, id)| id == pinned))
     }
 
     /// Those that carry the program, less any that the selection in force spares.
@@ -71,31 +74,18 @@ impl Links<'_> {
             "{name} carries bare IP packets, as tun and WireGuard devices do, and limiter reads \
              Ethernet frames\n  try: attach to the Ethernet interface that the tunnel runs over"
         );
-        if let (Some((_, id)), None) = (device.xdp, self.mode(device)) {
-            let other = loaded_programs()
-                .flatten()
-                .find(|program| program.id() == id);
-            let other = other
-                .as_ref()
-                .and_then(|it| it.name_as_str())
-                .unwrap_or_default();
-            let help = match other {
-                "limiter_ingress" => "the --pin-dir that it was attached with".to_owned(),
-                _ => format!(
-                    "stop what loaded it, or if nothing owns it, ip link set {name} xdp off"
-                ),
-            };
+        self.require_no_other_limiter(device)?;
+        if let Some((other, id)) = self.stranger(device) {
             bail!(
                 "another XDP program holds {name}: `{other}` (id {id}), and limiter never replaces \
-                 one\n  try: {help}"
+                 one\n  try: stop what loaded it, or if nothing owns it, ip link set {name} xdp off"
             );
         }
-        if let Some(index) = device.controller
-            && let Some(Device {
-                name: upper,
-                xdp: Some(_),
-                ..
-            }) = devices()?.iter().find(|it| it.index == index)
+        if let Some(Device {
+            name: upper,
+            xdp: Some(_),
+            ..
+        }) = device.controller.and_then(Device::with_index)
         {
             bail!(
                 "{name} is part of {upper}, whose XDP program covers it already\n  \
@@ -103,6 +93,31 @@ impl Links<'_> {
             );
         }
         egress::check(device)
+    }
+
+    /// Fails if `device` runs limiter's program from pins that are not these.
+    pub fn require_no_other_limiter(&self, device: &Device) -> Result<()> {
+        match self.stranger(device) {
+            Some((other, id)) if other == PROGRAM_NAME => bail!(
+                "another XDP program holds {}: `{other}` (id {id}), whose pins are not where this \
+                 command looks\n  try: the --pin-dir that it was attached with",
+                device.name
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// The name and id of an XDP program on `device` that these pins did not put there.
+    fn stranger(&self, device: &Device) -> Option<(String, u32)> {
+        let (_, id) = device.xdp.filter(|_| self.mode(device).is_none())?;
+        let program = loaded_programs().flatten().find(|it| it.id() == id);
+        let name = program.as_ref().and_then(|it| it.name_as_str());
+        Some((name.unwrap_or_default().to_owned(), id))
+    }
+
+    /// Takes the XDP program off, so that [`Self::attach`] chooses its mode afresh.
+    pub fn release(&self, device: &Device) -> Result<()> {
+        sever(&self.xdp_pin(device.index))
     }
 
     /// Attaches to `device`, or mends what is amiss with its attachment. A program of another
@@ -163,8 +178,11 @@ impl Links<'_> {
         let Ok(pins) = fs::read_dir(self.0.links()) else {
             return Ok(());
         };
-        let index = |pin: fs::DirEntry| pin.file_name().to_str()?.split_once('-')?.1.parse().ok();
-        let indexes: Vec<u32> = pins.flatten().filter_map(index).collect();
+        let index = |pin: fs::DirEntry| match pin.file_name().to_str()?.split_once('-')? {
+            ("xdp" | "tcx", index) => index.parse().ok(),
+            _ => None,
+        };
+        let indexes: BTreeSet<u32> = pins.flatten().filter_map(index).collect();
         for index in indexes.into_iter().filter(|&index| !is_kept(index)) {
             // The XDP pin goes last, since it is what shows that there is a filter to remove.
             if let Some(device) = devices.iter().find(|device| device.index == index) {
@@ -178,7 +196,7 @@ impl Links<'_> {
 
     /// Drops the maps of other layouts, once no interface runs their programs.
     pub fn forget_other_layouts(&self) -> io::Result<()> {
-        self.0.remove_starting(&["maps-v"], Some(&self.0.maps()))
+        self.0.remove_numbered(MAPS, Some(&self.0.maps()))
     }
 }
 

@@ -7,12 +7,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
+use aya::programs::ProgramInfo;
 use limiter_common::machine::LAYOUT_VERSION;
 use rustix::mount::{MountFlags, mount};
 
 const USUAL_MOUNT: &str = "/sys/fs/bpf";
 pub(super) const INGRESS: &str = "ingress";
 pub(super) const EGRESS: &str = "egress";
+/// Ends the name of a program's pin until it takes the old one's place.
+pub(super) const FRESH: &str = "-new";
+/// A digest follows the first, and a version the second.
+pub(super) const BUILD: &str = "build-";
+pub(super) const MAPS: &str = "maps-v";
 
 #[derive(Clone, Debug)]
 pub struct Pins(PathBuf);
@@ -27,7 +33,7 @@ impl Pins {
     }
 
     pub(super) fn maps(&self) -> PathBuf {
-        self.join(&format!("maps-v{LAYOUT_VERSION}"))
+        self.join(&format!("{MAPS}{LAYOUT_VERSION}"))
     }
 
     pub(super) fn links(&self) -> PathBuf {
@@ -55,14 +61,19 @@ impl Pins {
 
     /// Whether any build has pinned programs here, as far as this user can see.
     pub fn exist(&self) -> bool {
-        self.join(INGRESS).exists()
+        is_bpf(&self.0) && self.join(INGRESS).exists()
+    }
+
+    /// The kernel's id for the pinned XDP program.
+    pub fn ingress_id(&self) -> Result<u32> {
+        Ok(ProgramInfo::from_pin(self.join(INGRESS))?.id())
     }
 
     /// Whether a BPF file system has to be mounted first. Fails if that would not help.
     pub fn needs_mount(&self) -> Result<bool> {
         let folder = std::path::absolute(&self.0)?;
         let existing = folder.ancestors().find(|it| it.exists()).unwrap_or(&folder);
-        if rustix::fs::statfs(existing)?.f_type == libc::BPF_FS_MAGIC {
+        if is_bpf(existing) {
             return Ok(false);
         }
         ensure!(
@@ -97,36 +108,51 @@ impl Pins {
             .with_context(|| format!("creating {}", self.0.display()))
     }
 
-    /// Removes the entries whose names start with one of `prefixes`, but for `kept`.
-    pub(super) fn remove_starting(&self, prefixes: &[&str], kept: Option<&Path>) -> io::Result<()> {
+    /// Removes the folders named `prefix` and a number, but for `kept`.
+    pub(super) fn remove_numbered(&self, prefix: &str, kept: Option<&Path>) -> io::Result<()> {
         for entry in fs::read_dir(&self.0)? {
             let entry = entry?;
             let name = entry.file_name();
-            let is_ours = prefixes
-                .iter()
-                .any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()));
+            let number = name.to_str().and_then(|it| it.strip_prefix(prefix));
+            let is_ours = number.is_some_and(|it| u64::from_str_radix(it, 16).is_ok());
             if is_ours && kept != Some(&entry.path()) {
-                match entry.file_type()?.is_dir() {
-                    true => fs::remove_dir_all(entry.path())?,
-                    false => fs::remove_file(entry.path())?,
-                }
+                fs::remove_dir_all(entry.path())?;
             }
         }
         Ok(())
     }
 
-    /// Removes all of limiter's pins, and nothing else that shares the folder.
+    /// Removes the programs' pins whose names end in `suffix`.
+    pub(super) fn remove_programs(&self, suffix: &str) -> io::Result<()> {
+        for name in [INGRESS, EGRESS] {
+            match fs::remove_file(self.join(&format!("{name}{suffix}"))) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                removed => removed?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes all of limiter's pins, and nothing else that shares the folder. The links are severed
+    /// by now.
     pub fn remove(&self) -> Result<()> {
-        if !self.maps().exists() && !self.exist() {
+        if !is_bpf(&self.maps()) && !self.exist() {
             return Ok(());
         }
         // In this order, what a kill leaves behind is never taken for a whole installation.
         let _ = fs::remove_dir(self.ready_marker());
-        self.remove_starting(&["build-"], None)
-            .and_then(|()| self.remove_starting(&["links", INGRESS, EGRESS, "maps-v"], None))
+        let _ = fs::remove_dir(self.links());
+        self.remove_numbered(BUILD, None)
+            .and_then(|()| self.remove_programs(FRESH))
+            .and_then(|()| self.remove_programs(""))
+            .and_then(|()| self.remove_numbered(MAPS, None))
             .with_context(|| format!("removing the pins in {}", self.0.display()))?;
         // It stays if it is a mount point, or holds something else.
         let _ = fs::remove_dir(&self.0);
         Ok(())
     }
+}
+
+fn is_bpf(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|it| it.f_type == libc::BPF_FS_MAGIC)
 }

@@ -10,7 +10,7 @@ use limiter_common::machine::Shared;
 use sha2::{Digest, Sha256};
 
 use super::mapped::Mapped;
-use super::pins::{EGRESS, INGRESS};
+use super::pins::{BUILD, EGRESS, FRESH, INGRESS};
 use super::{Pins, require_privileges};
 
 static OBJECT: &[u8] = include_bytes_aligned!("../../bpf/limiter.o");
@@ -27,7 +27,8 @@ impl Programs {
         require_privileges()?;
         if !Self::are_current(pins) || !pins.has_maps()? {
             pins.create()?;
-            pins.remove_starting(&["build-", "ingress-", "egress-"], None)?;
+            pins.remove_numbered(BUILD, None)?;
+            pins.remove_programs(FRESH)?;
             load(pins)?;
             fs::create_dir(pins.join(&build_marker()))?;
         }
@@ -53,7 +54,7 @@ impl Programs {
 }
 
 fn build_marker() -> String {
-    format!("build-{}", hex::encode(&Sha256::digest(OBJECT)[..8]))
+    format!("{BUILD}{}", hex::encode(&Sha256::digest(OBJECT)[..8]))
 }
 
 /// Has the kernel verify the programs, over the maps in `pins` or else over ones that go with them.
@@ -110,7 +111,7 @@ fn load(pins: &Pins) -> Result<()> {
     }
 
     for name in [EGRESS, INGRESS] {
-        let fresh = pins.join(&format!("{name}-new"));
+        let fresh = pins.join(&format!("{name}{FRESH}"));
         program(&mut object, name)?.pin(&fresh)?;
         fs::rename(fresh, pins.join(name))?;
     }

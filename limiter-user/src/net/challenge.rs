@@ -1,18 +1,22 @@
 //! What keeps a SYN cookie from XDP from ending in a connection.
 
+use std::cell::LazyCell;
 use std::fs;
 
 use limiter_common::reply::Action;
 use limiter_policy::text::{format_ports, series};
 use limiter_policy::{Mode, Policy};
 
-use super::sockets::unconnected_ports;
+use super::sockets::tcp_listeners;
 
 /// A sentence and a remedy for each. Where a cookie cannot work, `challenge` acts as `drop`.
 pub fn obstacles(policy: &Policy) -> Vec<String> {
     let is_off = |setting| {
         fs::read_to_string(format!("/proc/sys/net/{setting}")).is_ok_and(|it| it.trim() == "0")
     };
+    let lacks_cookies = LazyCell::new(|| is_off("ipv4/tcp_syncookies"));
+    let tracks_strictly = LazyCell::new(|| is_off("netfilter/nf_conntrack_tcp_loose"));
+    let listening = LazyCell::new(|| Vec::from_iter(tcp_listeners()));
     let mut obstacles = Vec::new();
     let challenging = policy
         .packet
@@ -20,18 +24,17 @@ pub fn obstacles(policy: &Policy) -> Vec<String> {
         .filter(|it| it.action == Action::Challenge && it.mode == Mode::Enforce);
     for rule in challenging {
         let name = &rule.name;
-        if is_off("ipv4/tcp_syncookies") {
+        if *lacks_cookies {
             obstacles.push(format!(
                 "the rule `{name}` can only drop, since SYN cookies are off\n  try: sysctl net.ipv4.tcp_syncookies=1"
             ));
         }
-        if is_off("netfilter/nf_conntrack_tcp_loose") {
+        if *tracks_strictly {
             obstacles.push(format!(
                 "conntrack never sees a SYN that the rule `{name}` answers, and is set to call the rest of \
                  that connection invalid\n  try: sysctl net.netfilter.nf_conntrack_tcp_loose=1"
             ));
         }
-        let listening = unconnected_ports("tcp");
         let is_unserved = |ports: &&std::ops::RangeInclusive<u16>| {
             !listening.iter().any(|port| ports.contains(port))
         };

@@ -3,8 +3,8 @@
 
 use std::{fmt, fs};
 
+use super::Device;
 use super::ethtool::{self, Channels};
-use super::{Device, devices};
 
 /// Drivers with XDP, most of them since before Linux 6.1, by the names that they give `ethtool -i`.
 const NATIVE: &str = "atlantic bnxt_en bonding ena fsl_dpa fsl_dpaa2_eth fsl_enetc funeth hv_netvsc \
@@ -49,16 +49,14 @@ pub struct Hardware {
 
 impl Hardware {
     pub fn of(device: &Device) -> Self {
-        let is_parent = |it: &Device| Some(it.index) == device.vlan_parent;
         let bond_mode = fs::read_to_string(format!("/sys/class/net/{}/bonding/mode", device.name));
         Self {
             driver: ethtool::driver(device).unwrap_or_else(|| "unknown".to_owned()),
             channels: ethtool::channels(device),
             has_lro: ethtool::has_lro(device) == Some(true),
-            parent: devices()
-                .into_iter()
-                .flatten()
-                .find(is_parent)
+            parent: device
+                .vlan_parent
+                .and_then(Device::with_index)
                 .map(|it| it.name),
             bond_mode: bond_mode
                 .ok()

@@ -12,7 +12,7 @@ use netlink_packet_route::link::{
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::netlink::dump_route;
+use super::netlink::{ask, dump_route};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Device {
@@ -93,12 +93,34 @@ impl Device {
         device
     }
 
+    /// As it is now; `None` if it has gone.
+    pub fn with_index(index: u32) -> Option<Self> {
+        let (mut request, mut device) = (LinkMessage::default(), None);
+        request.header.index = index;
+        let answered = |answer| {
+            if let NewLink(link) = answer {
+                device = Some(Self::new(link));
+            }
+        };
+        ask(NETLINK_ROUTE, 0, GetLink(request), answered).ok()?;
+        device
+    }
+
+    /// Whether callers from outside could arrive on it, in frames that limiter reads.
+    pub fn is_candidate(&self) -> bool {
+        self.is_ethernet && self.name != "lo"
+    }
+
     pub fn named<'a>(name: &str, devices: &'a [Self]) -> Result<&'a Self> {
         devices
             .iter()
             .find(|it| it.is_named(name))
             .with_context(|| {
-                let help = suggest(name, devices.iter().map(|it| it.name.as_str()));
+                let candidates = devices.iter().filter(|it| it.is_candidate());
+                let help = match candidates.clone().next() {
+                    Some(_) => suggest(name, candidates.map(|it| it.name.as_str())),
+                    None => "ip -brief link, which lists them".to_owned(),
+                };
                 format!(
                     "there is no interface named {}\n  try: {help}",
                     quoted(name)

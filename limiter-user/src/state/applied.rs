@@ -1,6 +1,7 @@
 //! A policy with its lists as they were read: what is applied, whatever happens to the files.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
@@ -67,6 +68,13 @@ impl Applied {
         // The lists hold their paths, which must not depend on where a command is run from.
         let lists = Lists::load(&policy, base_dir(&std::path::absolute(path)?))?;
         Ok(Self::new(text, policy, lists))
+    }
+
+    /// The names of the lists that hold `address`.
+    pub fn lists_holding(&self, address: IpAddr) -> Vec<String> {
+        let holds = |name: &&str| self.lists.get(name).is_some_and(|it| it.contains(address));
+        let names = self.lists.counts().map(|(name, _)| name);
+        names.filter(holds).map(str::to_owned).collect()
     }
 
     pub fn new(text: String, policy: Policy, lists: Lists) -> Self {

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 
 use limiter_policy::http::Penalty;
-use limiter_policy::text::printable;
 use serde::{Deserialize, Serialize};
 
 use super::{Entry, Setting};
@@ -27,20 +26,5 @@ impl Setting {
 
     pub fn ban_on(&self, address: IpAddr) -> Option<&Ban> {
         self.covering(address).find_map(|it| it.ban.as_ref())
-    }
-}
-
-impl Entry {
-    /// Why it is there, fit for a terminal; empty if nobody said.
-    pub fn reason(&self) -> String {
-        printable(&match &self.ban {
-            Some(Ban { rule, nth, penalty }) => {
-                format!(
-                    "ban {nth} by the rule `{rule}`, with {}",
-                    penalty.in_words()
-                )
-            }
-            None => self.note.clone().unwrap_or_default(),
-        })
     }
 }

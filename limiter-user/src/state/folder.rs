@@ -16,12 +16,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use limiter_policy::{Lists, Policy};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, PolicyId, StagedFile, State, VERSION, list_index};
-
-/// A policy may hold a store's password.
-const PRIVATE: u32 = 0o600;
+use super::{Applied, PRIVATE, PolicyId, StagedFile, State, VERSION, list_index};
 
 #[derive(Clone, Debug)]
 pub struct Folder(PathBuf);
@@ -87,21 +85,27 @@ impl Folder {
                 path.display()
             )
         };
-        let Versioned { version, state } =
-            serde_json::from_slice::<Versioned<&serde_json::value::RawValue>>(&bytes)
-                .with_context(damaged)?;
+        let read = serde_json::from_slice::<Versioned<State>>(&bytes);
+        let version = match &read {
+            Ok(read) => read.version,
+            Err(_) => {
+                serde_json::from_slice::<Versioned<IgnoredAny>>(&bytes)
+                    .with_context(damaged)?
+                    .version
+            }
+        };
         ensure!(
             version == VERSION,
             "{} has format version {version}, and this build reads version {VERSION}\n  try: the newer limiter that wrote it",
             path.display()
         );
-        let mut state: State = serde_json::from_str(state.get()).with_context(damaged)?;
+        let mut state = read.with_context(damaged)?.state;
         state.settle();
         Ok(state)
     }
 
     pub fn stage(&self, state: &State) -> Result<StagedFile> {
-        let json = serde_json::to_vec_pretty(&Versioned {
+        let json = serde_json::to_vec(&Versioned {
             version: VERSION,
             state,
         })?;

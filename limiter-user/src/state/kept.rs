@@ -1,10 +1,12 @@
 //! A private file in the state folder that only the daemon writes.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+
+use super::{PRIVATE, StagedFile};
 
 #[derive(Default)]
 pub struct Kept {
@@ -34,12 +36,6 @@ impl Kept {
             return Ok(());
         }
         self.content = content;
-        let write = || {
-            let mut file = tempfile::NamedTempFile::new_in(self.path.with_file_name("."))?;
-            file.write_all(&self.content)?;
-            file.as_file().sync_all()?;
-            file.persist(&self.path).map(drop).map_err(io::Error::from)
-        };
-        write().with_context(|| format!("writing {}", self.path.display()))
+        StagedFile::write(&self.path, &self.content, PRIVATE)?.commit()
     }
 }

@@ -10,7 +10,8 @@ use std::io::{self, BufRead, BufReader};
 use std::net::IpAddr;
 use std::os::unix::fs::FileExt;
 
-use limiter_policy::Lists;
+use limiter_policy::text::format_prefix;
+use limiter_policy::{Addresses, Lists};
 
 pub fn to_bytes(lists: &Lists) -> Vec<u8> {
     let sets = || (lists.counts()).filter_map(|(name, _)| Some((name, lists.get(name)?)));
@@ -43,6 +44,16 @@ pub fn holding(index: &File, address: IpAddr) -> io::Result<Vec<String>> {
         start += 8 * v4 + 32 * v6;
     }
     Ok(names)
+}
+
+/// What in `addresses` covers `address`, as the policy writes it. `lists` are those that hold it.
+pub fn covering(addresses: &Addresses, address: IpAddr, lists: &[String]) -> Vec<String> {
+    let prefixes = addresses.prefixes.iter().filter(|it| it.contains(&address));
+    let named = addresses.lists.iter().filter(|it| lists.contains(it));
+    prefixes
+        .map(|it| format_prefix(*it))
+        .chain(named.map(|it| format!("@{it}")))
+        .collect()
 }
 
 fn search<const N: usize>(

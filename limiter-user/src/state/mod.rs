@@ -2,33 +2,42 @@
 
 mod applied;
 mod ban;
+mod entry;
 mod folder;
 mod kept;
 mod list_index;
 mod staged_file;
+mod watch;
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 pub use applied::{Applied, PolicyId, Proposal};
 pub use ban::Ban;
+pub use entry::{Entry, Treatment};
 pub use folder::{Folder, Lock};
-use ipnet::IpNet;
 use jiff::Timestamp;
 pub use kept::Kept;
 use limiter_policy::XdpMode;
+pub use list_index::covering;
 use serde::{Deserialize, Serialize};
 pub use staged_file::StagedFile;
+pub use watch::{Stamp, StateWatch};
 
 use crate::net::Device;
 
 /// The format of everything in the state folder.
 const VERSION: u32 = 1;
+/// The mode of its files. A policy may hold a store's password.
+pub const PRIVATE: u32 = 0o600;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
     /// Rises with each change. The kernel holds the one that it carries out.
     pub serial: u64,
+    /// The first serial. It tells a state that was begun anew from one whose entries were removed.
+    #[serde(default)]
+    pub began: u64,
     pub confirmed: Setting,
     pub trial: Option<Trial>,
     /// The last policy whose trial was never confirmed. Only a command puts it in force again.
@@ -40,6 +49,9 @@ pub struct Setting {
     pub policy: Option<PolicyId>,
     /// The policy's interfaces, less any that `detach` took off.
     pub interfaces: Vec<Wanted>,
+    /// Those that it took off.
+    #[serde(default)]
+    pub detached: Vec<String>,
     /// Whether the policy has `[proxy]` or `[decide]`, which only the daemon serves.
     pub serves_http: bool,
     /// The panic switch.
@@ -68,24 +80,6 @@ pub struct Trial {
     pub proposal: Option<Proposal>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Treatment {
-    Allow,
-    Deny,
-    /// Refused on some ports only, as the entry's `ban` says.
-    Ban,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Entry {
-    pub prefix: IpNet,
-    pub treatment: Treatment,
-    pub expires: Option<Timestamp>,
-    pub note: Option<String>,
-    pub ban: Option<Ban>,
-}
-
 impl State {
     pub fn in_force(&self) -> &Setting {
         self.trial
@@ -108,6 +102,9 @@ impl State {
     /// Serials follow the date, so that two state folders never reach the same one.
     pub fn advance_serial(&mut self) {
         let date = Timestamp::now().as_microsecond().unsigned_abs();
+        if self.serial == 0 {
+            self.began = date;
+        }
         self.serial = date.max(self.serial + 1);
     }
 
@@ -118,6 +115,11 @@ impl State {
         in_force
             .iter()
             .chain(confirmed.filter(|old| in_force.iter().all(|it| it.name != old.name)))
+    }
+
+    /// Whether either side of a trial does.
+    pub fn wants(&self, device: &Device) -> bool {
+        self.settings().any(|it| it.wants(device))
     }
 
     pub fn has_interfaces(&self) -> bool {
@@ -135,9 +137,7 @@ impl State {
         }
         let now = Timestamp::now();
         for setting in self.settings_mut() {
-            setting
-                .live
-                .retain(|entry| entry.expires.is_none_or(|expires| expires > now));
+            setting.live.retain(|entry| entry.end() > now);
         }
     }
 }
@@ -151,16 +151,6 @@ impl Setting {
 
     pub fn wants(&self, device: &Device) -> bool {
         self.interfaces.iter().any(|it| device.is_named(&it.name))
-    }
-}
-
-impl Treatment {
-    /// The command that manages such entries.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Allow => "allow",
-            Self::Deny | Self::Ban => "deny",
-        }
     }
 }
 

@@ -18,7 +18,8 @@ pub struct StagedFile {
 
 impl StagedFile {
     /// Does all that can fail for want of space. A file that exists keeps its owner and mode, and
-    /// any link to it; a new one gets `mode`. The caller holds the state's lock.
+    /// any link to it; a new one gets `mode`. The caller is the file's only writer, as by the
+    /// state's lock.
     pub fn write(path: &Path, content: &[u8], mode: u32) -> Result<Self> {
         let stage = || -> io::Result<Self> {
             let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
@@ -43,6 +44,14 @@ impl StagedFile {
             Ok(Self { file, target })
         };
         stage().with_context(|| format!("writing {}", path.display()))
+    }
+
+    pub fn commit(self) -> Result<()> {
+        let Self { file, target } = self;
+        let replaced = file.persist(&target).map_err(io::Error::from);
+        replaced
+            .map(drop)
+            .with_context(|| format!("replacing {}", target.display()))
     }
 
     /// Puts the files in place and then calls `finish`, as a step that killing the command cannot

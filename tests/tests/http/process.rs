@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::TcpStream;
 use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use limiter_tests::http::{App, Connection, Daemon, head};
@@ -153,6 +154,24 @@ fn a_killed_http_process_is_replaced_and_no_connection_is_refused() {
     signal("KILL", daemon.http_process().unwrap());
     eventually("the daemon notices", || daemon.log().contains("has ended"));
     assert_eq!(site.status(8080), 200);
+}
+
+#[test]
+fn it_answers_commands_again_after_a_shortage_of_descriptors() {
+    let Some(site) = installed("prlimit").then(|| Site::new("")).flatten() else {
+        return;
+    };
+    let daemon = site.run();
+    let allow_files = |count: u32| {
+        let limit = format!("--pid={} --nofile={count}:", daemon.process.0.id());
+        Command::new("prlimit").args(limit.split(' ')).succeeds();
+    };
+    allow_files(3);
+    let _caller = UnixStream::connect(site.lab.path("state/control.sock")).unwrap();
+    // Nothing shows that the accept has failed. If it has not yet, the test is only weaker.
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    allow_files(1000);
+    assert_eq!(site.lab.json("status")["daemon"], true);
 }
 
 #[test]

@@ -176,6 +176,25 @@ fn boxes_share_counters_and_live_entries() {
 }
 
 #[test]
+fn a_box_that_loses_its_state_takes_no_entry_from_the_others() {
+    let Some(redis) = Redis::start("") else {
+        return;
+    };
+    let store = format!("store = {{ url = '{}', deadline = '60s' }}", redis.url());
+    let [mut unlucky, other] = [(); 2].map(|()| Host::start(&store));
+    other.command("deny add 192.0.2.1").succeeds();
+    let agreed = unlucky.folder.path().join("state/shared.json");
+    eventually("the entry travels", || {
+        fs::read_to_string(&agreed).is_ok_and(|it| it.contains("192.0.2.1"))
+    });
+    unlucky.stop();
+    fs::remove_file(agreed.with_file_name("state.json")).unwrap();
+    unlucky.restart();
+    eventually("it gets the entry back", || unlucky.denies("192.0.2.1"));
+    assert!(other.denies("192.0.2.1"));
+}
+
+#[test]
 fn a_ban_reaches_the_other_boxes_and_is_lifted_on_all() {
     const OFFENDER: &str = "X-Forwarded-For: 198.51.100.7";
     let Some(redis) = Redis::start("") else {

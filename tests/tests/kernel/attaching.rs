@@ -1,7 +1,7 @@
 //! `attach`, `status` and `detach`.
 
 use limiter_tests::address::Family::{V4, V6};
-use limiter_tests::{Counts, Lab, Outcome, Packet};
+use limiter_tests::{Counts, Lab, Outcome, Packet, eventually};
 
 use crate::support::{PORT, assert_mentions, quota};
 
@@ -151,4 +151,57 @@ fn memory_is_fixed_when_a_policy_is_applied() {
 
     lab.apply(&quota("site", 5, "callers = 1000000"));
     assert!(lab.status().memory_bytes >= small + 8 * 1_000_000);
+}
+
+#[test]
+fn host_only_detach_removes_nothing_of_anyone_elses() {
+    let Some(lab) = Lab::new() else { return };
+    let files = lab.path("files").display().to_string();
+    for (pins, theirs) in [
+        (&*files, "ingress links build-1 maps-v1"),
+        (
+            "/sys/fs/bpf",
+            "ingress_map egress-filter links2 build-cache",
+        ),
+    ] {
+        lab.host
+            .sh(&format!("mkdir -p {pins} && cd {pins} && mkdir {theirs}"));
+        let before = lab.host.sh(&format!("ls {pins}"));
+        if pins != files {
+            lab.limiter(&format!("attach eth0 --pin-dir {pins}"));
+        }
+        lab.limiter(&format!("detach --pin-dir {pins}"));
+        assert_eq!(lab.host.sh(&format!("ls {pins}")), before);
+    }
+}
+
+#[test]
+fn host_only_a_command_that_cannot_see_the_pins_claims_no_success() {
+    let Some(lab) = Lab::new() else { return };
+    lab.limiter(ATTACH);
+    for command in ["detach", "mode observe", "allow add 198.51.100.1", "apply"] {
+        let mut command = lab.command(&format!("{command} --pin-dir /sys/fs/bpf/other"));
+        assert_mentions(&command.fails_with(1), &["eth0", "--pin-dir"]);
+    }
+    lab.limiter("status --check");
+}
+
+#[test]
+fn host_only_the_xdp_mode_follows_the_policy_and_no_trial_leaves_it_changed() {
+    let Some(lab) = Lab::over_veth() else { return };
+    let is_generic = || lab.host.sh("ip link show eth0").contains("xdpgeneric");
+    lab.write_policy("");
+    lab.limiter("attach eth0 --xdp-mode generic --confirm-within 100ms");
+    eventually("it is undone", || lab.status().interfaces.is_empty());
+    lab.apply("");
+    assert!(!is_generic());
+
+    for (policy, generic) in [("xdp_mode.eth0 = 'generic'", true), ("", false)] {
+        lab.write_policy(policy);
+        let error = lab.command("apply --confirm-within 1h").fails_with(1);
+        assert_mentions(&error, &["XDP mode", "without --confirm-within"]);
+        assert_eq!(is_generic(), !generic);
+        lab.limiter("apply");
+        assert_eq!(is_generic(), generic);
+    }
 }

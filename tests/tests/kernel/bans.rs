@@ -142,6 +142,23 @@ fn a_ban_ends_by_itself_and_the_next_lasts_longer() {
 }
 
 #[test]
+fn host_only_a_restart_forgets_no_earlier_ban() {
+    let Some(lab) = Lab::for_replies() else {
+        return;
+    };
+    let daemon = serve(&lab, PROXY, "for = '1s'");
+    offend(&lab, V4.caller(7));
+    await_ban(&daemon, "198.51.100.7 for 1s: ban 1");
+    drop(daemon);
+    eventually("the ban ends, and the port is free", || {
+        bans(&lab).is_empty() && connect(&lab, V4.caller(8)).is_err()
+    });
+    let daemon = Daemon::start(&mut lab.command("run"));
+    offend(&lab, V4.caller(7));
+    await_ban(&daemon, "198.51.100.7 for 2s: ban 2");
+}
+
+#[test]
 fn a_ban_yields_to_allow_to_trust_and_to_the_panic_switch_but_outlasts_its_rule() {
     let Some(lab) = Lab::for_replies() else {
         return;

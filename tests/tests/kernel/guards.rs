@@ -90,3 +90,55 @@ fn a_broken_list_is_named_and_the_last_good_one_stays() {
         );
     }
 }
+
+#[test]
+fn host_only_and_so_does_each_roundabout_way_to_it() {
+    let Some(lab) = Lab::new() else { return };
+    let takes_force = |command: &str| {
+        assert_mentions(&over_ssh(&lab, command).fails_with(1), &["--force"]);
+        assert!(!is_denied(&lab, 22), "after {command}");
+    };
+    lab.host
+        .sh("ip link add other type veth peer name its-peer");
+    lab.limiter("attach other");
+    lab.limiter("deny add 198.51.100.0/24");
+    takes_force("attach eth0");
+
+    lab.limiter(&format!("allow add {SSH_PEER} --for 1h"));
+    lab.limiter("attach eth0");
+    takes_force(&format!("allow remove {SSH_PEER}"));
+
+    // The denial would outlast the trial that allows the peer.
+    lab.limiter("deny remove 198.51.100.0/24");
+    lab.limiter(&format!("allow add {SSH_PEER} --confirm-within 1h"));
+    takes_force("deny add 198.51.100.0/24");
+}
+
+#[test]
+fn host_only_a_denial_says_what_allows_the_address_all_the_same() {
+    let Some(lab) = Lab::new() else { return };
+    lab.apply("allow = ['198.51.100.1', '@office']\nlists.office.addresses = ['198.51.100.8/29']");
+    lab.limiter("allow add 198.51.100.2");
+    for (caller, allowed) in [(1, "198.51.100.1"), (2, "198.51.100.2"), (9, "@office")] {
+        let said = lab.limiter(&format!("deny add {}", V4.caller(caller)));
+        assert_mentions(&said, &[&format!("so {allowed} can still get in")]);
+    }
+    assert!(!lab.limiter("deny add 198.51.100.3").contains("Allow wins"));
+}
+
+#[test]
+fn host_only_taking_an_entry_back_by_its_note_leaves_the_others() {
+    let Some(lab) = Lab::new() else { return };
+    lab.apply("");
+    for earlier in ["", "--for 1h", "--note mine", "--for 1h --note mine"] {
+        lab.limiter(&format!("deny add 198.51.100.1 {earlier}"));
+        for _ in 0..2 {
+            lab.limiter("deny add 198.51.100.1 --note jail");
+        }
+        assert_eq!(lab.limiter("deny list").lines().count(), 2);
+        lab.limiter("deny remove --note jail");
+        assert!(is_denied(&lab, 1), "{earlier}");
+        lab.limiter("deny remove 198.51.100.1");
+        assert!(!is_denied(&lab, 1), "{earlier}");
+    }
+}

@@ -150,6 +150,17 @@ fn host_only_explain_gives_lists_entries_rules_and_tokens() {
 }
 
 #[test]
+fn host_only_explain_sees_that_a_few_bytes_admit_no_frame() {
+    let Some(lab) = Lab::new() else { return };
+    lab.apply("[[packet]]\nname = 'bytes'\nrate = '1kB/h'\nburst = '2kB'");
+    assert!(passed(&lab, 1, PORT) < 50);
+    assert_mentions(
+        &lab.limiter("explain 198.51.100.1"),
+        &["refused by `bytes`"],
+    );
+}
+
+#[test]
 fn host_only_explain_covers_the_http_tier() {
     let Some(lab) = Lab::new() else { return };
     lab.write("limiter.toml", format!("{DECIDE}{SIGN_IN}"));
@@ -193,6 +204,11 @@ fn host_only_metrics_cover_both_tiers_and_all_that_the_examples_use() {
             r#"limiter_table_crowded_total{rule="flood",tier="packet"} 0"#,
             r#"limiter_interface_attached{interface="eth0"} 1"#,
         ],
+    );
+    lab.limiter("detach");
+    assert_mentions(
+        &scrape(),
+        &[r#"limiter_interface_attached{interface="eth0"} 0"#],
     );
     lab.write("scrape", &text);
     lab.host.sh(&format!(
