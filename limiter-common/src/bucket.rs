@@ -39,6 +39,12 @@ impl Ticks {
     }
 }
 
+/// How long until a bucket of `capacity`, which is full at `full_at`, can pay `price`: zero if it can now.
+#[inline(always)]
+pub const fn shortfall(full_at: Ticks, now: Ticks, price: Ticks, capacity: Ticks) -> Ticks {
+    Ticks(full_at.after(now).0 + price.0).after(capacity)
+}
+
 /// Why a rate and burst cannot be counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PaceError {
@@ -139,12 +145,11 @@ impl Pace {
         if cost.0 > self.burst {
             return Err(Refusal::NeverFits);
         }
-        let debt = full_at.after(now).0 + self.price(cost).0;
-        if debt > self.capacity.0 {
-            let wait = Ticks(debt - self.capacity.0);
-            return Err(Refusal::NotYet { wait });
+        let price = self.price(cost);
+        match shortfall(full_at, now, price, self.capacity) {
+            Ticks(0) => Ok(Ticks(now.0 + full_at.after(now).0 + price.0)),
+            wait => Err(Refusal::NotYet { wait }),
         }
-        Ok(Ticks(now.0 + debt))
     }
 
     /// The whole units that a bucket which is full at `full_at` would admit now.

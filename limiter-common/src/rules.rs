@@ -5,10 +5,11 @@ use core::ops::{BitAnd, BitOrAssign, Not};
 use bytemuck::{Pod, Zeroable};
 
 use crate::address::{Address, Family};
-use crate::bucket::Pace;
+use crate::bucket::{Pace, Ticks};
 use crate::counters::RuleCounts;
 use crate::hash::Hash;
 use crate::machine::Machine;
+use crate::memory::MOST_FRAGMENTS;
 use crate::packet::Packet;
 use crate::table::Set;
 use crate::traffic::Traffic;
@@ -128,6 +129,26 @@ impl Rule {
         name.trim_end_matches('\0')
     }
 
+    /// How far past empty a known caller may take a bucket: a shared one by one more burst. It
+    /// still pays, so the rate stays a hard cap, but a spoofed flood cannot starve it.
+    #[inline(always)]
+    pub const fn overdraft(&self) -> Ticks {
+        match self.has(Self::SHARED) {
+            true => self.pace.capacity(),
+            false => Ticks(0),
+        }
+    }
+
+    /// How far past empty a later fragment of this `price` may take a bucket: far enough to finish
+    /// a datagram, but in a shared one never so far that known callers find nothing to overdraw.
+    #[inline(always)]
+    pub fn credit_for_fragments(&self, price: Ticks) -> Ticks {
+        match self.has(Self::SHARED) {
+            true => Ticks(self.overdraft().0 / 2),
+            false => Ticks(price.0.min(u64::MAX / MOST_FRAGMENTS) * MOST_FRAGMENTS),
+        }
+    }
+
     /// The set that holds the bucket of `source`, and its key there.
     #[inline(always)]
     pub fn bucket<'m>(
@@ -178,6 +199,14 @@ impl RuleSet {
         rules
             & self.by_port[usize::from(packet.destination_port)]
             & self.by_source_port[usize::from(packet.source_port)]
+    }
+
+    /// The rules that a [concealed](crate::packet::Kind::Concealed) packet may be meant to dodge.
+    #[inline(always)]
+    pub fn matching_concealed(&self) -> RuleMask {
+        let of = |traffic: Traffic| self.by_traffic[traffic as usize].0;
+        let tcp = of(Traffic::TcpSyn) | of(Traffic::TcpStray);
+        RuleMask(tcp | of(Traffic::Udp) | of(Traffic::Icmp) | of(Traffic::Other))
     }
 
     #[inline(always)]

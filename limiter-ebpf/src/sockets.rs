@@ -12,6 +12,7 @@ use limiter_common::packet::Packet;
 use limiter_common::reply::{Segment, ip_header};
 
 const ENOENT: i64 = 2;
+const EINVAL: i64 = 22;
 
 /// A packet's headers, without its tags, options or extension headers.
 #[repr(C, align(8))]
@@ -40,6 +41,14 @@ impl Headers {
         Segment::of(packet, if mss == 0 { DEFAULT_MSS } else { mss }).write(&mut headers.tcp);
         headers
     }
+
+    /// Zero if they return a cookie of `listener`, which the caller holds.
+    #[inline(always)]
+    fn check_cookie(&mut self, listener: *mut bpf_sock) -> i64 {
+        let (ip, tcp) = (self.ip.as_mut_ptr().cast(), self.tcp.as_mut_ptr().cast());
+        // SAFETY: the verifier checks that the socket is held, and the headers have these lengths.
+        unsafe { bpf_tcp_check_syncookie(listener.cast(), ip, 40, tcp, 24) }
+    }
 }
 
 #[inline(always)]
@@ -52,18 +61,7 @@ pub fn socket_for(context: *mut xdp_md, packet: &Packet) -> Socket {
             // A forged SYN is enough to make a half-open socket.
             BPF_TCP_NEW_SYN_RECV | BPF_TCP_TIME_WAIT => Socket::None,
             BPF_TCP_LISTEN => {
-                let Headers { ip, tcp } = &mut Headers::of(packet, 0);
-                // SAFETY: the socket is held, and the headers have the lengths given.
-                let refusal = unsafe {
-                    bpf_tcp_check_syncookie(
-                        socket.cast(),
-                        ip.as_mut_ptr().cast(),
-                        40,
-                        tcp.as_mut_ptr().cast(),
-                        24,
-                    )
-                };
-                if refusal == 0 {
+                if Headers::of(packet, 0).check_cookie(socket) == 0 {
                     Socket::OwedByCookie
                 } else {
                     Socket::None
@@ -86,17 +84,19 @@ pub fn syn_cookie(context: *mut xdp_md, packet: &Packet, mss: u16) -> SynCookie 
             if state != BPF_TCP_LISTEN {
                 return -ENOENT;
             }
-            let Headers { ip, tcp } = &mut Headers::of(packet, mss);
+            let headers = &mut Headers::of(packet, mss);
+            let (ip, tcp) = (
+                headers.ip.as_mut_ptr().cast(),
+                headers.tcp.as_mut_ptr().cast(),
+            );
             // SAFETY: the socket is held, and the headers have the lengths given.
-            unsafe {
-                bpf_tcp_gen_syncookie(
-                    socket.cast(),
-                    ip.as_mut_ptr().cast(),
-                    40,
-                    tcp.as_mut_ptr().cast(),
-                    24,
-                )
+            let made = unsafe { bpf_tcp_gen_syncookie(socket.cast(), ip, 40, tcp, 24) };
+            // It says ENOENT both while the queue has room and with `tcp_syncookies` off. The
+            // check tells them apart: of a SYN it says ENOENT, but EINVAL with cookies off.
+            if made == -ENOENT && headers.check_cookie(socket) != -ENOENT {
+                return -EINVAL;
             }
+            made
         },
     );
     match made {

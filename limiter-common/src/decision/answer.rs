@@ -6,7 +6,7 @@
 use core::ops::ControlFlow::{Break, Continue};
 
 use super::{Case, Reason, Step};
-use crate::bucket::Ticks;
+use crate::bucket::{Ticks, shortfall};
 use crate::machine::{Machine, SynCookie};
 use crate::memory::{self, Budget, Flow, Seconds, TurnedAway};
 use crate::packet::{Frame, Kind, TcpFlags};
@@ -19,14 +19,14 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
     #[inline(always)]
     pub(super) fn apply_ban(&mut self, rules: &RuleSet) -> Step {
         let packet = &self.notes.packet;
-        let Some(live) = self
-            .live()
-            .filter(|live| packet.kind == Kind::Tcp && live.bans(packet.destination_port))
-        else {
+        let is_concealed = packet.kind == Kind::Concealed;
+        let Some(live) = self.live().filter(|live| {
+            is_concealed || (packet.kind == Kind::Tcp && live.bans(packet.destination_port))
+        }) else {
             return Continue(());
         };
         let action = Action::from_number(live.ban_action);
-        if action == Action::Http429 && !packet.tcp_flags.opens() {
+        if action == Action::Http429 && !packet.tcp_flags.opens() && !is_concealed {
             return Continue(());
         }
         if self.notes.selection.observes() || rules.observes != 0 {
@@ -172,8 +172,7 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
         let rule = &rules.rules[usize::from(refuser.0) % MAX_RULES];
         let bucket = rule.bucket(self.machine, packet.family, packet.source);
         let full_at = bucket.map_or(Ticks(0), |(set, key)| set.full_at(key));
-        let wait =
-            Ticks(full_at.0 + self.price(rule).0).after(Ticks(now.0 + rule.pace.capacity().0));
+        let wait = shortfall(full_at, now, self.price(rule), rule.pace.capacity());
         Some(TooMany {
             name: &rule.label.name,
             name_bytes: rule.name_bytes,

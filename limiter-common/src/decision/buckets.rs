@@ -4,7 +4,7 @@ use core::hint::cold_path;
 use core::ops::ControlFlow::Continue;
 
 use super::{Case, Reason, Step};
-use crate::bucket::Ticks;
+use crate::bucket::{Ticks, shortfall};
 use crate::flood_clock::LastRefusal;
 use crate::machine::Machine;
 use crate::memory::{self, Seconds};
@@ -87,14 +87,14 @@ impl<M: Machine, F: Frame + ?Sized> Case<'_, M, F> {
         let Some((set, key)) = rule.bucket(machine, packet.family, packet.source) else {
             return true;
         };
-        let (full_at, now) = (set.full_at(key), self.notes.now);
-        let full_again = full_at.max(now).0 + self.price(rule).0;
-        let capacity = rule.pace.capacity().0;
-        // A known caller may overdraw a shared bucket by one more burst. It still pays, so the
-        // rate stays a hard cap, but a spoofed flood cannot starve it.
-        full_again <= now.0 + capacity
-            || (rule.has(Rule::SHARED)
-                && full_again <= now.0 + 2 * capacity
+        let (now, price, capacity) = (self.notes.now, self.price(rule), rule.pace.capacity());
+        let mut lacking = shortfall(set.full_at(key), now, price, capacity);
+        if self.notes.continues_datagram {
+            cold_path();
+            lacking = lacking.after(rule.credit_for_fragments(price));
+        }
+        lacking == Ticks(0)
+            || (lacking <= rule.overdraft()
                 && memory::is_known(
                     machine.shared(),
                     packet.family,

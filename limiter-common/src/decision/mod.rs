@@ -154,6 +154,8 @@ pub struct Notes {
     is_of_connection: bool,
     table_slot: u8,
     is_banned: bool,
+    /// Whether it is a later fragment of a datagram whose first one passed.
+    continues_datagram: bool,
     /// What is still to be done for the packet, and on whose account.
     action: Action,
     refuser: Refuser,
@@ -180,12 +182,15 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
         let shared = machine.shared();
         if packet.housekeeping != Housekeeping::None {
             cold_path();
-            if memory::spend(
-                machine,
-                Budget::Housekeeping(packet.housekeeping),
-                packet.source,
-                machine.now(),
-            ) {
+            // None is ever large enough for fragments, whose later ones would then meet no rule.
+            if !packet.is_fragment
+                && memory::spend(
+                    machine,
+                    Budget::Housekeeping(packet.housekeeping),
+                    packet.source,
+                    machine.now(),
+                )
+            {
                 return self.settle(Reason::Housekeeping);
             }
         }
@@ -208,13 +213,13 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
                 M::run_apart(Errand::ApplyBan, self)?;
             }
             self.repeat_refusal()?;
-            // Every rule is checked before any is charged, so a refusal costs no tokens. Only the
-            // first is taken in line, since few packets match more.
-            self.notes.left = self.notes.rules;
-            self.check_next(rules)?;
-            if !self.notes.left.is_empty() {
-                M::run_apart(Errand::CheckOtherRules, self)?;
-            }
+        }
+        // Every rule is checked before any is charged, so a refusal costs no tokens. Only the
+        // first is taken in line, since few packets match more.
+        self.notes.left = self.notes.rules;
+        self.check_next(rules)?;
+        if !self.notes.left.is_empty() {
+            M::run_apart(Errand::CheckOtherRules, self)?;
         }
         self.notes.left = self.notes.rules;
         self.charge_next(rules);
@@ -297,6 +302,7 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
         match shared.memory.fragments.follow(shared, &self.notes.packet) {
             Some(FirstFragment::Passed(rules)) => {
                 self.notes.rules = self.notes.rules & rules;
+                self.notes.continues_datagram = true;
                 Continue(true)
             }
             Some(FirstFragment::Refused) if is_limited => self.settle(Reason::FragmentRefused),
@@ -306,6 +312,11 @@ impl<'a, M: Machine, F: Frame + ?Sized> Case<'a, M, F> {
 
     #[inline(always)]
     fn classify(&mut self, rules: &RuleSet) -> Step {
+        if self.notes.packet.kind == Kind::Concealed {
+            cold_path();
+            self.notes.rules = self.notes.rules & rules.matching_concealed();
+            return Continue(());
+        }
         let now = Seconds::at(self.notes.now);
         let Some(traffic) = memory::classify(self.machine, self.frame, &self.notes.packet, now)
         else {

@@ -37,7 +37,7 @@ impl<M: Machine, F: Frame + ?Sized> Case<'_, M, F> {
     pub(super) fn sample(&mut self) {
         let (at, bytes, verdict) = (self.machine.now(), self.frame.bytes(), self.verdict());
         let packet = &self.notes.packet;
-        if packet.kind == Kind::Unreadable {
+        if matches!(packet.kind, Kind::Unreadable | Kind::Concealed) {
             self.machine.note_unreadable(packet, bytes);
         }
         self.machine.shared().samples.push::<M>(Sample {

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 
 use crate::address::Address;
-use crate::bucket::Ticks;
+use crate::bucket::{Ticks, shortfall};
 use crate::machine::Machine;
 use crate::packet::Housekeeping;
 use crate::table::add_debt;
@@ -39,7 +39,7 @@ pub fn spend<M: Machine>(machine: &M, budget: Budget, source: Address, now: Tick
         .secret
         .address(source)
         .pick(&shared.memory.budgets.0[index]);
-    let has_room = full_at.get() + price.0 <= now.0 + CAPACITY.0;
+    let has_room = shortfall(Ticks(full_at.get()), now, price, CAPACITY) == Ticks(0);
     if has_room {
         add_debt::<M>(full_at, now, price);
     }

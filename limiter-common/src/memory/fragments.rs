@@ -14,7 +14,7 @@ use crate::rules::RuleMask;
 use crate::word::Word;
 
 /// Enough for the largest datagram over the smallest MTU in use, 576.
-const MOST_FRAGMENTS: u64 = 128;
+pub const MOST_FRAGMENTS: u64 = 128;
 const REFUSED: u64 = 0xff;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,7 +12,7 @@ mod tcp;
 pub use budgets::{Budget, spend};
 use bytemuck::Zeroable;
 pub use datagrams::BusiestPort;
-pub use fragments::FirstFragment;
+pub use fragments::{FirstFragment, MOST_FRAGMENTS};
 use network_types::ip::IpProto;
 pub use records::Seconds;
 pub use tcp::{Opener, TurnedAway};
@@ -151,7 +151,7 @@ pub fn apparent_traffic(packet: &Packet) -> Traffic {
         Kind::Tcp if packet.tcp_flags.opens() => Traffic::TcpSyn,
         Kind::Tcp => Traffic::TcpStray,
         Kind::EchoRequest | Kind::EchoReply | Kind::IcmpError | Kind::Icmp => Traffic::Icmp,
-        Kind::Other | Kind::Unreadable | Kind::LaterFragment => Traffic::Other,
+        Kind::Other | Kind::Unreadable | Kind::Concealed | Kind::LaterFragment => Traffic::Other,
     }
 }
 
@@ -194,7 +194,11 @@ pub fn classify<F: Frame + ?Sized>(
                 _ => datagrams::was_begun(shared, &flow, now),
             }
         }),
-        Kind::EchoRequest | Kind::Icmp | Kind::Unreadable | Kind::LaterFragment => false,
+        Kind::EchoRequest
+        | Kind::Icmp
+        | Kind::Unreadable
+        | Kind::Concealed
+        | Kind::LaterFragment => false,
     };
     (!is_reply).then(|| apparent_traffic(packet))
 }

@@ -29,7 +29,7 @@ impl Frame for [u8] {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable)]
 #[repr(u8)]
 pub enum Kind {
-    /// Cut off, malformed, or under more tags or headers than the parser follows.
+    /// Cut off, malformed, or under more tags than the parser follows.
     Unreadable,
     Udp,
     Tcp,
@@ -43,6 +43,9 @@ pub enum Kind {
     Other,
     /// A fragment after the first, which has no transport header.
     LaterFragment,
+    /// A host would accept it, but its transport header is out of sight: cut across fragments
+    /// (RFC 1858), or under more extension headers than the parser follows.
+    Concealed,
 }
 
 /// Traffic without which the host loses its network.

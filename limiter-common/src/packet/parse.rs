@@ -137,6 +137,12 @@ fn ipv4<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Opt
             packet.kind = Kind::LaterFragment;
             return Some(());
         }
+        // What follows a short one in its frame is padding.
+        let total = u16::from_be_bytes(field(header, offset_of!(Ipv4Hdr, tot_len)));
+        if packet.protocol == TCP && usize::from(total) < length + TcpHdr::LEN {
+            packet.kind = Kind::Concealed;
+            return None;
+        }
     }
     match packet.protocol {
         ICMP => icmp(frame, offset + length, packet),
@@ -158,6 +164,7 @@ fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Opt
     ) {
         cold_path();
         if followed == MAX_EXTENSION_HEADERS {
+            packet.kind = Kind::Concealed;
             return None;
         }
         followed += 1;

@@ -13,6 +13,8 @@ use crate::packet::{Frame, Kind, MAX_VLAN_TAGS, Packet, TcpFlags};
 
 const LONGEST_LINK_HEADER: usize = EthHdr::LEN + MAX_VLAN_TAGS * VlanHdr::LEN;
 const MSS_OPTION: [u8; 2] = [2, 4];
+/// XDP does not know the route's MTU, which in many clouds is under 1,500. This fits IPv6's least.
+const LARGEST_MSS: u16 = 1220;
 const HOP_LIMIT: u8 = 64;
 pub(super) const TEXT_ROOM: usize = 244;
 
@@ -127,16 +129,10 @@ impl Segment {
     #[inline(always)]
     pub fn syn_ack(packet: &Packet, received: &Received, cookie: u32, mss: u16) -> Self {
         let flags = TcpFlags::SYN | TcpFlags::ACK;
-        // What fits in 1,500 bytes. The sender's own limit holds beside it.
-        let ethernet = if packet.family == Family::V4 {
-            1460
-        } else {
-            1440
-        };
         Self {
             sequence: cookie,
             mss: if received.has_options {
-                mss.min(ethernet)
+                mss.min(LARGEST_MSS)
             } else {
                 0
             },

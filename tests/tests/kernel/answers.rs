@@ -304,6 +304,19 @@ fn two_limiters_facing_each_other_fall_silent() {
 }
 
 #[test]
+fn without_syn_cookies_a_challenge_drops() {
+    let Some(lab) = Lab::new() else { return };
+    let _listener = lab.host.listen(V4.host_port(80));
+    lab.apply(&quota("flood", 1, "per = 'total'\naction = 'challenge'"));
+    let (program, syn) = (lab.ingress(), callers(80).next().unwrap().syn());
+    let passes = || lab.host.run(|| program.passes(&syn));
+    lab.host.sysctl("net.ipv4.tcp_syncookies", "1");
+    assert!(passes() && passes(), "the listener's queue has room");
+    lab.host.sysctl("net.ipv4.tcp_syncookies", "0");
+    assert!(!passes());
+}
+
+#[test]
 fn a_challenged_syn_spends_its_own_tokens_and_drop_wins() {
     let Some(lab) = Lab::new() else { return };
     lab.host.sysctl("net.ipv4.tcp_syncookies", "2");

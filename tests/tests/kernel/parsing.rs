@@ -86,6 +86,37 @@ fn fragments_without_a_first_count_as_other() {
 }
 
 #[test]
+fn later_fragments_run_up_only_so_much_debt() {
+    let Some(lab) = Lab::new() else { return };
+    // From DHCP's port to DHCP's port, which has a budget of its own.
+    let datagram = Packet::udp(V4.caller(1), 68)
+        .source_port(67)
+        .payload([0; 1000]);
+    let datagrams = Vec::from_iter((1..=4).map(|id| datagram.fragments(id, 8)));
+    let firsts = datagrams.iter().map(|fragments| &fragments[0]);
+    let frames = firsts.chain(datagrams.iter().flat_map(|fragments| &fragments[1..]));
+    for (keys, credit) in [("", 128), ("per = 'total'", 10)] {
+        lab.apply(&quota("udp", 20, keys));
+        let program = lab.ingress();
+        let passed = frames.clone().filter(|frame| program.passes(frame));
+        assert_eq!(passed.count(), 20 + credit, "{keys}");
+    }
+}
+
+#[test]
+fn a_header_that_is_out_of_sight_dodges_no_rule() {
+    let Some(lab) = Lab::new() else { return };
+    lab.apply(&quota("syn", 1, "traffic = ['tcp-syn']\nports = [80]"));
+    let syn = |family: Family| Packet::tcp(family.caller(1), 80, Tcp::syn());
+    let mut tiny = syn(V4).fragments(1, 8).swap_remove(0);
+    tiny.resize(60, 0);
+    let program = lab.ingress();
+    for frame in [tiny, syn(V6).options(9).frame()] {
+        assert_eq!([(); 2].map(|()| program.passes(&frame)), [true, false]);
+    }
+}
+
+#[test]
 fn a_multi_buffer_frame_is_counted_whole() {
     let Some(lab) = Lab::over_veth() else { return };
     for side in [&lab.host, &lab.client] {
