@@ -68,13 +68,13 @@ impl Rig {
             "daemon off; master_process off; pid {folder}/{port}.pid; error_log /dev/null crit;
             events {{ worker_connections 4096; }}
             http {{ access_log off; keepalive_requests 1000000000; {http}
-                server {{ listen {port} backlog=4096; root {folder};
+                server {{ listen {port} backlog=4096 deferred; root {folder};
                     location / {{ {location} }} }} }}"
         );
         self.start(self.on(cpu, "nginx").arg("-c"), port, &configuration)
     }
 
-    /// nginx as a limiting proxy, tuned: kept upstream connections, and large buffers in memory.
+    /// nginx as a limiting proxy, tuned: deferred accepts, kept upstream connections, and large buffers in memory.
     pub fn nginx_proxy(&self, rate: &str, burst: &str) -> Server {
         let http = format!(
             "limit_req_zone $binary_remote_addr zone=site:16m rate={rate}; limit_req_status 429;
@@ -92,7 +92,7 @@ impl Rig {
 
     pub fn haproxy(&self) -> Server {
         let configuration = "global\n nbthread 1\n maxconn 4096\nfrontend site\n mode http\n \
-            bind :8002\n timeout client 30s\n \
+            bind :8002 defer-accept\n timeout client 30s\n \
             stick-table type ip size 250k expire 1m store http_req_rate(1m)\n \
             http-request track-sc0 src\n \
             http-request deny deny_status 429 if { sc_http_req_rate(0) gt 0 }\n";

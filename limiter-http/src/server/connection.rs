@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use http::{HeaderValue, Request, Response};
 use http_body::Body;
 use hyper::body::Incoming;
@@ -20,14 +20,18 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use limiter_policy::http::Proxy;
 use proxy_header::{ParseConfig, ProxyHeader};
-use tokio::io::AsyncReadExt;
+use rustix::buffer::spare_capacity;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
 
 use super::client_io::{Activity, ClientIo, READ_AHEAD, Waiting};
 use super::decide;
-use super::door::Seat;
+use super::door::{Seat, Site};
 use super::proxy::{BUFFER, Download};
-use super::rebuff::rebuff;
+use super::rebuff::{last_refusal, rebuff};
 use super::stillness::Stillness;
 use crate::ResponseBody;
 
@@ -56,7 +60,8 @@ struct Timeouts {
 }
 
 impl Timeouts {
-    fn of(settings: Option<&Proxy>) -> Self {
+    fn of(site: &Site) -> Self {
+        let settings = site.gateway.as_ref().map(|gateway| &gateway.settings);
         Self {
             client: settings.map_or(Proxy::CLIENT_TIMEOUT, |proxy| proxy.client_timeout),
             upstream: settings.map_or(Duration::ZERO, |proxy| proxy.upstream_timeout),
@@ -75,13 +80,41 @@ impl Timeouts {
     }
 }
 
-pub(super) async fn serve(seat: Seat, stream: TcpStream, peer: IpAddr) {
-    let site = seat.0.clone();
-    let timeouts = Timeouts::of(site.gateway.as_ref().map(|gateway| &gateway.settings));
+/// Takes a connection that has just been accepted. Its request has usually arrived with it, and if
+/// that is refused and is its last, the runtime never hears of it.
+pub(super) fn receive(seat: Seat, stream: std::net::TcpStream, peer: IpAddr) {
+    let site = &*seat.0;
+    let mut early = Vec::with_capacity(READ_AHEAD);
+    // The next read meets the same end or error.
+    let _ = recv(&stream, spare_capacity(&mut early), RecvFlags::empty());
     let expects_header = site.gateway.is_some() && {
-        let engine = site.common.limiter.engine();
+        let engine = site.common.limiter.0.engine.load();
         engine.trust().header().is_none() && engine.trust().trusts(peer)
     };
+    if site.gateway.is_some()
+        && !expects_header
+        && let Some(mut reply) = last_refusal(site, peer, &early)
+    {
+        // Held back, so that the FIN leaves in the same segment.
+        let sent = send(&stream, &reply, SendFlags::MORE | SendFlags::NOSIGNAL);
+        reply.drain(..sent.unwrap_or(reply.len()));
+        if !reply.is_empty()
+            && let Ok(mut stream) = TcpStream::from_std(stream)
+        {
+            let patience = Timeouts::of(site).client;
+            spawn_local(async move {
+                let _held = (seat, timeout(patience, stream.write_all(&reply)).await);
+            });
+        }
+    } else if let Ok(stream) = TcpStream::from_std(stream) {
+        let early = Bytes::from(early).into();
+        spawn_local(serve(seat, stream, peer, early, expects_header));
+    }
+}
+
+async fn serve(seat: Seat, stream: TcpStream, peer: IpAddr, early: BytesMut, expects_header: bool) {
+    let site = seat.0.clone();
+    let timeouts = Timeouts::of(&site);
     let last_call = async {
         if !site.closing.get() {
             site.on_closing.notified().await;
@@ -90,7 +123,7 @@ pub(super) async fn serve(seat: Seat, stream: TcpStream, peer: IpAddr) {
     };
     let (stream, early, named) = tokio::select! {
         biased;
-        greeting = tokio::time::timeout(timeouts.client, greet(stream, expects_header)) => {
+        greeting = timeout(timeouts.client, greet(stream, early, expects_header)) => {
             let Ok(Ok(greeting)) = greeting else { return };
             greeting
         }
@@ -167,15 +200,12 @@ async fn serve_http2(visit: &Rc<Visit>, timeouts: &Timeouts, io: ClientIo) {
 /// Reads past the PROXY header, if one is due, and far enough to tell HTTP/2 from HTTP/1.
 async fn greet(
     mut stream: TcpStream,
+    mut early: BytesMut,
     mut expects_header: bool,
 ) -> io::Result<(TcpStream, BytesMut, Option<IpAddr>)> {
-    let mut early = BytesMut::with_capacity(READ_AHEAD);
     let mut named = None;
-    while expects_header || HTTP2_PREFACE.starts_with(&early) {
-        if stream.read_buf(&mut early).await? == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        if expects_header {
+    loop {
+        if expects_header && !early.is_empty() {
             match ProxyHeader::parse(&early, ParseConfig::default()) {
                 Ok((header, length)) => {
                     named = header
@@ -188,8 +218,13 @@ async fn greet(
                 Err(error) => return Err(io::Error::other(error)),
             }
         }
+        if !expects_header && !HTTP2_PREFACE.starts_with(&early) {
+            return Ok((stream, early, named));
+        }
+        if stream.read_buf(&mut early).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
     }
-    Ok((stream, early, named))
 }
 
 async fn answer(
@@ -262,6 +297,6 @@ struct OnThisThread;
 
 impl<F: Future + 'static> hyper::rt::Executor<F> for OnThisThread {
     fn execute(&self, task: F) {
-        tokio::task::spawn_local(task);
+        spawn_local(task);
     }
 }

@@ -1,17 +1,19 @@
 //! One listening socket, and each thread's share of its connections.
 
 use std::cell::Cell;
+use std::future::poll_fn;
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use limiter_policy::http::Proxy;
+use rustix::io::Errno;
 use tokio::sync::{Notify, mpsc, oneshot};
-use tokio::task::spawn_local;
 
+use super::listener::{Accepted, is_empty, take_next, watch};
 use super::proxy::Gateway;
 use super::{Common, Server, connection};
 
@@ -39,8 +41,6 @@ pub(super) struct Door {
     pub role: Role,
     _open: oneshot::Sender<()>,
 }
-
-type Accepted = (TcpStream, IpAddr);
 
 /// Tells one thread of a new door.
 pub(super) struct Opening {
@@ -131,10 +131,7 @@ impl Opening {
         match self.source {
             Source::Handed(mut handed) => {
                 while let Some((stream, peer)) = handed.recv().await {
-                    let seat = Seat(site.clone());
-                    if let Ok(stream) = tokio::net::TcpStream::from_std(stream) {
-                        spawn_local(connection::serve(seat, stream, peer));
-                    }
+                    connection::receive(Seat(site.clone()), stream, peer);
                 }
             }
             Source::Socket {
@@ -158,32 +155,29 @@ async fn accept(
     listener: TcpListener,
     others: &[mpsc::UnboundedSender<Accepted>],
 ) -> io::Result<()> {
-    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let listener = watch(listener)?;
     let loads = &site.common.loads;
     loop {
-        let (stream, address) = match listener.accept().await {
-            Ok(accepted) => accepted,
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+        let mut ready = poll_fn(|cx| listener.poll_read_ready(cx)).await?;
+        match take_next(listener.get_ref()) {
+            Ok((stream, peer)) => {
+                let idlest = (0..loads.len()).min_by_key(|&thread| loads[thread].load(Relaxed));
+                let thread = idlest.unwrap_or(0);
+                loads[thread].fetch_add(1, Relaxed);
+                match thread {
+                    0 => connection::receive(Seat(site.clone()), stream, peer),
+                    // Every thread takes connections for as long as this one sends them.
+                    _ => drop(others[thread - 1].send((stream, peer))),
+                }
+            }
+            Err(Errno::AGAIN | Errno::CONNABORTED) => {}
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
-                continue;
             }
-        };
-        let peer = address.ip().to_canonical();
-        let idlest = (1..loads.len()).min_by_key(|&thread| loads[thread].load(Relaxed));
-        match idlest.filter(|&thread| loads[thread].load(Relaxed) < loads[0].load(Relaxed)) {
-            None => {
-                loads[0].fetch_add(1, Relaxed);
-                spawn_local(connection::serve(Seat(site.clone()), stream, peer));
-            }
-            Some(thread) => {
-                if let Ok(stream) = stream.into_std() {
-                    loads[thread].fetch_add(1, Relaxed);
-                    // Every thread takes connections for as long as this one sends them.
-                    let _ = others[thread - 1].send((stream, peer));
-                }
-            }
+        }
+        if is_empty(listener.get_ref()) {
+            ready.clear_ready();
         }
     }
 }

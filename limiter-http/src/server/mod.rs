@@ -8,42 +8,26 @@ mod conduit;
 mod connection;
 mod decide;
 mod door;
+mod listener;
 mod proxy;
 mod rebuff;
 mod socket;
 mod stillness;
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use door::{Door, Opening, Role};
 use limiter_policy::http::Proxy;
+pub use listener::listen;
 use serde::{Deserialize, Serialize};
-use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::runtime::{Builder, LocalOptions};
 use tokio::sync::mpsc;
 
 use crate::Limiter;
-
-/// The kernel lowers this to `net.core.somaxconn`.
-const BACKLOG: i32 = 65_535;
-
-/// Binds a socket for [`Server::serve`]. Its connections inherit its options, which saves setting
-/// them on each.
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    socket.set_tcp_nodelay(true)?;
-    // A WebSocket may rightly be silent for hours; only this finds that its client has gone.
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Proxy::IDLE_TIMEOUT * 2))?;
-    socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    Ok(socket.into())
-}
 
 /// What a [`Server`] is to serve, on sockets from [`listen`].
 #[derive(Default)]

@@ -19,6 +19,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::client_io::ClientIo;
 use super::connection::Visit;
+use super::door::Site;
 use super::proxy::is_plain_host;
 use crate::{Format, RequestView};
 
@@ -30,15 +31,55 @@ struct Plain<'a> {
     method: &'a str,
     target: &'a str,
     headers: &'a [Header<'a>],
+    length: usize,
     client: IpAddr,
-    peer: IpAddr,
+    socket_peer: IpAddr,
 }
 
-impl Plain<'_> {
+impl<'a> Plain<'a> {
+    /// The first request in `input`, if it is whole and is HTTP/1.1.
+    fn parse<'b: 'a>(
+        input: &'b [u8],
+        headers: &'a mut [MaybeUninit<Header<'b>>],
+        peer: IpAddr,
+        socket_peer: IpAddr,
+    ) -> Option<Self> {
+        let mut parsed = httparse::Request::new(&mut []);
+        let Ok(Status::Complete(length)) = parsed.parse_with_uninit_headers(input, headers) else {
+            return None;
+        };
+        Some(Self {
+            method: parsed.method.filter(|_| parsed.version == Some(1))?,
+            target: parsed.path?,
+            headers: parsed.headers,
+            length,
+            client: peer,
+            socket_peer,
+        })
+    }
+
+    /// Writes its refusal over `reply`, and says whether the connection goes on.
+    fn refuse(mut self, site: &Site, reply: &mut Vec<u8>) -> Option<bool> {
+        let keeps_alive = self.keeps_alive()? && !site.closing.get();
+        let (limiter, peer) = (&site.common.limiter, self.client);
+        let engine = limiter.engine();
+        if let Some(name) = engine.trust().header() {
+            self.client = engine.trust().client_in(name, peer, self.lines(name));
+        }
+        let ruling = limiter.refuse_outright(engine, &self)?;
+        let refusal = ruling.refusal(|| Format::among(self.header(&ACCEPT)))?;
+        let keeps_alive = keeps_alive && !ruling.hangs_up_on(peer);
+        write_head(&refusal, ruling.at.utc_nanos, keeps_alive, reply);
+        if self.method != "HEAD" {
+            reply.extend_from_slice(refusal.body());
+        }
+        Some(keeps_alive)
+    }
+
     fn lines<'n>(
         &self,
         name: &'n HeaderName,
-    ) -> impl DoubleEndedIterator<Item = &[u8]> + use<'_, 'n> {
+    ) -> impl DoubleEndedIterator<Item = &[u8]> + use<'_, 'a, 'n> {
         let named = |header: &&Header| header.name.eq_ignore_ascii_case(name.as_str());
         self.headers.iter().filter(named).map(|header| header.value)
     }
@@ -70,7 +111,7 @@ impl RequestView for Plain<'_> {
     }
 
     fn socket_peer(&self) -> IpAddr {
-        self.peer
+        self.socket_peer
     }
 
     fn method(&self) -> &[u8] {
@@ -98,7 +139,12 @@ pub(super) async fn rebuff(visit: &Visit, io: &mut ClientIo) -> io::Result<bool>
         if io.early.is_empty() && io.read_early().await? == 0 {
             return Ok(false);
         }
-        let Some((length, keeps_alive)) = refuse(visit, &io.early, &mut reply) else {
+        let mut refuse = || {
+            let mut headers = [MaybeUninit::uninit(); MOST_HEADERS];
+            let request = Plain::parse(&io.early, &mut headers, visit.peer, visit.socket_peer)?;
+            Some((request.length, request.refuse(&visit.seat.0, &mut reply)?))
+        };
+        let Some((length, keeps_alive)) = refuse() else {
             return Ok(true);
         };
         io.early.advance(length);
@@ -110,38 +156,13 @@ pub(super) async fn rebuff(visit: &Visit, io: &mut ClientIo) -> io::Result<bool>
     }
 }
 
-/// Writes the refusal of the first request in `input` over `reply`, and gives that request's
-/// length and whether the connection goes on.
-fn refuse(visit: &Visit, input: &[u8], reply: &mut Vec<u8>) -> Option<(usize, bool)> {
-    let mut headers = [MaybeUninit::uninit(); MOST_HEADERS];
-    let mut parsed = httparse::Request::new(&mut []);
-    let Ok(Status::Complete(length)) = parsed.parse_with_uninit_headers(input, &mut headers) else {
-        return None;
-    };
-    let mut request = Plain {
-        method: parsed.method.filter(|_| parsed.version == Some(1))?,
-        target: parsed.path?,
-        headers: parsed.headers,
-        client: visit.peer,
-        peer: visit.socket_peer,
-    };
-    let site = &visit.seat.0;
-    let keeps_alive = request.keeps_alive()? && !site.closing.get();
-    let limiter = &site.common.limiter;
-    let engine = limiter.engine();
-    if let Some(name) = engine.trust().header() {
-        request.client = engine
-            .trust()
-            .client_in(name, visit.peer, request.lines(name));
-    }
-    let ruling = limiter.refuse_outright(engine, &request)?;
-    let refusal = ruling.refusal(|| Format::among(request.header(&ACCEPT)))?;
-    let keeps_alive = keeps_alive && !ruling.hangs_up_on(visit.peer);
-    write_head(&refusal, ruling.at.utc_nanos, keeps_alive, reply);
-    if request.method != "HEAD" {
-        reply.extend_from_slice(refusal.body());
-    }
-    Some((length, keeps_alive))
+/// The refusal of `input`, if that is one whole request which ends its connection.
+pub(super) fn last_refusal(site: &Site, peer: IpAddr, input: &[u8]) -> Option<Vec<u8>> {
+    let (mut headers, mut reply) = ([MaybeUninit::uninit(); MOST_HEADERS], Vec::new());
+    let request = Plain::parse(input, &mut headers, peer, peer)?;
+    let is_last = request.length == input.len() && !request.keeps_alive()?;
+    is_last.then(|| request.refuse(site, &mut reply))??;
+    Some(reply)
 }
 
 fn write_head(response: &Response<Bytes>, utc_nanos: u64, keeps_alive: bool, out: &mut Vec<u8>) {

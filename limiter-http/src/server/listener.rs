@@ -1,0 +1,72 @@
+//! The listening socket's options, and taking a connection from its queue.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+
+use limiter_policy::http::Proxy;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{SocketFlags, acceptfrom_with};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+pub(super) type Accepted = (TcpStream, IpAddr);
+
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: i32 = 65_535;
+
+/// Binds a socket for [`Server::serve`](super::Server::serve). Its connections inherit its options, which saves setting
+/// them on each.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_tcp_nodelay(true)?;
+    // A WebSocket may rightly be silent for hours; only this finds that its client has gone.
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Proxy::IDLE_TIMEOUT * 2))?;
+    defer_accept(&socket)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// A connection joins the queue with its first bytes, or after a second without any.
+#[expect(unsafe_code, reason = "neither socket2 nor rustix has this option")]
+fn defer_accept(socket: &Socket) -> io::Result<()> {
+    let seconds: libc::c_int = 1;
+    // SAFETY: the socket is open, and the value is an int of the length given.
+    let outcome = unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_DEFER_ACCEPT,
+            (&raw const seconds).cast(),
+            size_of_val(&seconds) as libc::socklen_t,
+        )
+    };
+    match outcome {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// tokio's own listener would register each connection too, which a refused one does without.
+#[expect(unsafe_code, reason = "tokio cannot know that a descriptor stays open")]
+pub(super) fn watch(listener: TcpListener) -> io::Result<AsyncFd<TcpListener>> {
+    // SAFETY: a listener owns one descriptor for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(listener, Interest::READABLE) }?)
+}
+
+pub(super) fn take_next(listener: &TcpListener) -> Result<Accepted, Errno> {
+    let (stream, peer) = acceptfrom_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
+    let peer = SocketAddr::try_from(peer.ok_or(Errno::CONNABORTED)?)?;
+    Ok((stream.into(), peer.ip().to_canonical()))
+}
+
+/// An `accept` that finds nothing has made and unmade a socket, at many times the cost of this.
+pub(super) fn is_empty(listener: &TcpListener) -> bool {
+    let queue = &mut [PollFd::new(listener, PollFlags::IN)];
+    poll(queue, Some(&Timespec::default())) == Ok(0)
+}
