@@ -1,15 +1,17 @@
 -- Decides on a batch of requests, in order. It reads everything before it writes anything.
 -- wire.rs packs the batch and unpacks the reply. Times are in microseconds.
-local pack, unpack_from = struct.pack, struct.unpack
+local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 local floor, ceil = math.floor, math.ceil
-local REFUND = 1 -- A charge is 0, and a read 2.
+local REFUND, READ = 1, 2 -- A charge is 0.
 local NEVER = -1
 
-local now, spare_seconds, at = unpack_from('<dd', ARGV[1])
+local KEYS, batch = KEYS, ARGV[1]
+local now, spare_seconds, at = unpack_from('<dd', batch)
 if now == 0 then
-  local time = redis.call('TIME')
+  local time = call('TIME')
   now = time[1] * 1000000 + time[2]
 end
+local this_second = floor(now / 1000000)
 
 -- Each algorithm takes a key's value (false if it has none), a cost and the rule's two terms. It gives
 -- the wait, what is used, when that renews, and if the cost fits the new value and how long it matters.
@@ -70,7 +72,7 @@ local function entry(log, index)
 end
 
 local function first_after(log, time)
-  local low, high = 0, #log / 8
+  local low, high = 0, floor(#log / 8)
   while low < high do
     local middle = floor((low + high) / 2)
     if entry(log, middle) > time then high = middle else low = middle + 1 end
@@ -79,7 +81,7 @@ local function first_after(log, time)
 end
 
 local function sliding_log(value, cost, limit, length, charged_at)
-  local log = value and value:sub(first_after(value, now) * 8 + 1) or ''
+  local log = value and value:sub(first_after(value, now) * 8 + 1, #value - #value % 8) or ''
   local used = #log / 8
   local renews = used > 0 and entry(log, 0) - now or length
   if charged_at then
@@ -97,48 +99,53 @@ end
 local algorithms = { bucket, window, sliding_window, sliding_log }
 
 -- KEYS names each key once. Lua cannot unpack many more than a thousand values at a time.
-local values = redis.call('MGET', unpack(KEYS, 1, math.min(#KEYS, 1000)))
-for key = 1001, #KEYS do values[key] = redis.call('GET', KEYS[key]) end
+local stored = call('MGET', unpack(KEYS, 1, math.min(#KEYS, 1000)))
+for key = 1001, #KEYS do stored[key] = call('GET', KEYS[key]) end
 
-local batch, reply, replies = ARGV[1], { pack('<d', now) }, 1
-local lifetimes = {}
-local keys, enforced, next_values, next_lifetimes = {}, {}, {}, {}
+local reply, replies = { pack('<d', now) }, 1
+local changed, lifetimes = {}, {}
+-- Four items for each claim of the current errand that would change its key.
+local staged, items, enforced_fit, all_fit = {}, 0, true, true
 while at <= #batch do
-  local errand, claims, charged_at
-  errand, claims, charged_at, at = unpack_from('<BHd', batch, at)
-  local enforced_fit, all_fit = true, true
-  for claim = 1, claims do
-    local key, algorithm, enforces, never_fits, cost, limit, time
-    key, algorithm, enforces, never_fits, cost, limit, time, at = unpack_from('<IBBBddd', batch, at)
-    local wait, used, renews, value, lifetime = algorithms[algorithm](
-      values[key], never_fits == 1 and 0 or cost, limit, time, errand == REFUND and charged_at)
-    if never_fits == 1 then wait = NEVER end
-    if wait ~= 0 then
-      all_fit = false
-      if enforces == 1 then enforced_fit = false end
-    end
-    keys[claim], enforced[claim] = key, enforces == 1
-    next_values[claim], next_lifetimes[claim] = cost > 0 and value, lifetime
-    replies = replies + 1
-    reply[replies] = pack('<ddd', wait, used, renews)
+  local key, algorithm, errand, enforces, is_last, cost, limit, time, charged_at
+  key, algorithm, errand, enforces, is_last, cost, limit, time, at = unpack_from('<IBBBBddd', batch, at)
+  if errand == REFUND then charged_at, at = unpack_from('<d', batch, at) end
+  local wait, used, renews, value, lifetime = algorithms[algorithm](
+    changed[key] or stored[key], cost == NEVER and 0 or cost, limit, time, charged_at)
+  if cost == NEVER then wait = NEVER end
+  replies = replies + 1
+  reply[replies] = pack('<ddd', wait, used, renews)
+  if wait ~= 0 then
+    all_fit, enforced_fit = false, enforced_fit and enforces == 0
+  elseif value and cost > 0 and errand ~= READ then
+    staged[items + 1], staged[items + 2], staged[items + 3], staged[items + 4] = key, enforces, value, lifetime
+    items = items + 4
   end
-  -- The enforced claims are all charged or none is, and the observed ones only if every claim fits.
-  if enforced_fit and errand <= REFUND then
-    for claim = 1, claims do
-      if next_values[claim] and (all_fit or enforced[claim]) then
-        values[keys[claim]], lifetimes[keys[claim]] = next_values[claim], next_lifetimes[claim]
+  if is_last == 1 then
+    -- The enforced claims are all charged or none is, and the observed ones only if every claim fits.
+    for item = 1, enforced_fit and items or 0, 4 do
+      if all_fit or staged[item + 1] == 1 then
+        changed[staged[item]], lifetimes[staged[item]] = staged[item + 2], staged[item + 3]
       end
     end
+    items, enforced_fit, all_fit = 0, true, true
   end
 end
 
--- Turning a number into text is slow, and most keys share a few lifetimes.
+-- A stored value ends in four bytes, the second at which its key expires. While that is late enough
+-- the rest is overwritten in place, which costs the server half of what setting an expiry does.
 local texts = {}
 for key = 1, #KEYS do
-  if lifetimes[key] then
-    local seconds = ceil(lifetimes[key] / 1000000) + spare_seconds
-    texts[seconds] = texts[seconds] or string.format('%d', seconds)
-    redis.call('SETEX', KEYS[key], texts[seconds], values[key])
+  local old, value = stored[key], changed[key]
+  if value then
+    if old and #old == #value + 4 and unpack_from('<I', old, #old - 3) * 1000000 >= now + lifetimes[key] then
+      call('SETRANGE', KEYS[key], '0', value)
+    else
+      local seconds = ceil(lifetimes[key] / 1000000) + spare_seconds
+      -- Turning a number into text is slow, and most keys share a few lifetimes.
+      texts[seconds] = texts[seconds] or string.format('%d', seconds)
+      call('SETEX', KEYS[key], texts[seconds], value .. pack('<I', this_second + seconds))
+    end
   end
 end
 return table.concat(reply)

@@ -4,22 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::Buf;
 use limiter_common::bucket::Ticks;
 use limiter_policy::http::HttpRule;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Semaphore, mpsc, oneshot};
-use tokio::time::Instant;
+use tokio::sync::oneshot;
 
+use super::lane::{Lanes, Queued};
 use super::refusals::Refusals;
-use super::wire::{Batch, Errand, Terms};
-use super::{Link, Store, Unavailable};
+use super::wire::{Errand, Terms};
+use super::{Store, Unavailable};
 use crate::{Claim, Clock, Engine, Reading, Verdict};
 
-/// A script holds up the whole server, for about a millisecond at this size.
-const LARGEST_BATCH: usize = 256;
-/// One call is worked on while the next is on its way. Whoever comes meanwhile shares the third.
-const CALLS_AT_ONCE: usize = 2;
 /// Under `count_status` another box may give tokens back, which this one does not hear of.
 const TRUST_UNDER_REFUNDS: Ticks = Ticks::from_nanos(1_000_000_000);
 
@@ -39,7 +34,7 @@ pub struct StoreReport {
 pub(crate) struct SharedCounters {
     pub store: Arc<Store>,
     rules: Arc<[Terms]>,
-    errands: mpsc::UnboundedSender<Queued>,
+    lanes: Lanes,
     memory: Arc<Memory>,
 }
 
@@ -51,14 +46,6 @@ struct Memory {
     failed: AtomicU64,
 }
 
-struct Queued {
-    errand: Errand,
-    claims: Vec<Claim>,
-    at: Instant,
-    /// Takes the claims with their readings, and the store's time. It is dropped on a failure.
-    reply: oneshot::Sender<(Vec<Claim>, u64)>,
-}
-
 impl SharedCounters {
     pub fn new(
         store: Arc<Store>,
@@ -67,13 +54,6 @@ impl SharedCounters {
         earlier: Option<&Self>,
     ) -> Self {
         let rules: Arc<[Terms]> = rules.iter().map(|it| Terms::new(it, &store.link)).collect();
-        let (errands, inbox) = mpsc::unbounded_channel();
-        store.spawn(serve(
-            store.link.clone(),
-            rules.clone(),
-            clock.clone(),
-            inbox,
-        ));
         let fresh = || {
             Arc::new(Memory {
                 refusals: Refusals::new(),
@@ -85,9 +65,9 @@ impl SharedCounters {
         let earlier = earlier.filter(|earlier| Arc::ptr_eq(&earlier.store, &store));
         Self {
             memory: earlier.map_or_else(fresh, |earlier| earlier.memory.clone()),
+            lanes: Lanes::new(&store, rules.clone(), clock.clone()),
             store,
             rules,
-            errands,
         }
     }
 
@@ -114,14 +94,12 @@ impl SharedCounters {
 
     fn send(&self, errand: Errand, claims: Vec<Claim>) -> oneshot::Receiver<(Vec<Claim>, u64)> {
         let (reply, replied) = oneshot::channel();
-        if !self.store.link.is_down() {
-            let at = Instant::now();
-            drop(self.errands.send(Queued {
+        if !claims.is_empty() && !self.store.link.is_down() {
+            self.lanes.send(Queued {
                 errand,
                 claims,
-                at,
                 reply,
-            }));
+            });
         }
         replied
     }
@@ -180,42 +158,4 @@ impl SharedCounters {
             failed: self.memory.failed.load(Relaxed),
         }
     }
-}
-
-async fn serve(
-    link: Arc<Link>,
-    rules: Arc<[Terms]>,
-    clock: Clock,
-    mut inbox: mpsc::UnboundedReceiver<Queued>,
-) {
-    let calls = Arc::new(Semaphore::new(CALLS_AT_ONCE));
-    while let Ok(turn) = calls.clone().acquire_owned().await {
-        let mut queued = Vec::new();
-        if inbox.recv_many(&mut queued, LARGEST_BATCH).await == 0 {
-            return;
-        }
-        let mut batch = Batch::new(&clock, queued.len());
-        for one in &queued {
-            batch.push(one.errand, &one.claims, &rules);
-        }
-        let (link, rules) = (link.clone(), rules.clone());
-        tokio::spawn(async move {
-            let deadline = queued[0].at + link.settings.spec.deadline;
-            let reply: Result<Vec<u8>, _> = link.call(&batch.into_call(), deadline).await;
-            drop(turn);
-            hand_out(&reply.ok()?, queued, &rules)
-        });
-    }
-}
-
-fn hand_out(mut reply: &[u8], queued: Vec<Queued>, rules: &[Terms]) -> Option<()> {
-    let now = reply.try_get_f64_le().ok()? as u64;
-    for mut one in queued {
-        for claim in &mut one.claims {
-            claim.reading = rules[claim.rule].reading(&mut reply)?;
-        }
-        // The client may have gone.
-        let _ = one.reply.send((one.claims, now));
-    }
-    Some(())
 }

@@ -1,9 +1,10 @@
 //! Valkey or Redis, shared by many boxes.
 //!
-//! One thread talks to it. Requests that arrive together travel in one call, and the deadline is
-//! kept there, so a request needs no timer.
+//! One thread keeps the link to it, and works for rooms, tables and any runtime that has no lane.
 
+mod connection;
 mod counters;
+mod lane;
 mod link;
 mod refusals;
 mod table;
@@ -12,10 +13,11 @@ mod wire;
 use std::io;
 use std::sync::Arc;
 
+pub use connection::StoreSettings;
 pub(crate) use counters::SharedCounters;
 pub use counters::StoreReport;
 pub(crate) use link::Link;
-pub use link::{StoreSettings, Unavailable};
+pub use link::Unavailable;
 pub use table::{Edit, Snapshot};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;

@@ -3,6 +3,8 @@
 
 use std::hash::BuildHasher;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::fast::RandomState;
 use limiter_common::bucket::Ticks;
@@ -17,6 +19,8 @@ const COSTS: u64 = 4;
 pub(super) struct Refusals {
     slots: Box<[Mutex<Option<Refusal>>]>,
     hasher: RandomState,
+    /// When the last of them ends. After that no request needs to fetch a slot.
+    until: AtomicU64,
 }
 
 #[derive(Clone, Copy)]
@@ -32,6 +36,7 @@ impl Refusals {
         Self {
             slots: (0..SLOTS).map(|_| Mutex::new(None)).collect(),
             hasher: RandomState::default(),
+            until: AtomicU64::new(0),
         }
     }
 
@@ -45,16 +50,21 @@ impl Refusals {
 
     /// Keeps a refused claim's reading, which was true `at` that time, for no more than `longest`.
     pub fn keep(&self, rule: u64, claim: &Claim, at: Ticks, longest: Ticks) {
+        let lasts = claim.reading.wait.min(longest);
+        self.until.fetch_max(at.0.saturating_add(lasts.0), Relaxed);
         *locked(self.slot(rule, claim.caller, self.way(claim))) = Some(Refusal {
             subject: (rule, claim.caller, claim.cost.0),
             reading: claim.reading,
             at,
-            lasts: claim.reading.wait.min(longest),
+            lasts,
         });
     }
 
     /// The reading that the store would give now, if it is known to be a refusal.
     pub fn recall(&self, rule: u64, claim: &Claim, now: Ticks) -> Option<Reading> {
+        if now.0 >= self.until.load(Relaxed) {
+            return None;
+        }
         let kept = (*locked(self.slot(rule, claim.caller, self.way(claim))))?;
         let (age, reading) = (now.after(kept.at), kept.reading);
         let stands = kept.subject == (rule, claim.caller, claim.cost.0) && age < kept.lasts;

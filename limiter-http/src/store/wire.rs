@@ -2,9 +2,9 @@
 //! doubles unless marked, and times are in microseconds.
 //!
 //! ```text
-//! batch:  time (0 for the store's) | spare seconds | errand…
-//! errand: kind (u8) | claims (u16) | charged at | claim…
-//! claim:  key's index (u32) | algorithm (u8) | enforced (u8) | never fits (u8) | cost | limit | time
+//! batch:  time (0 for the store's) | spare seconds | claim…
+//! claim:  key's index (u32) | algorithm (u8) | errand (u8) | enforced (u8) | last of its errand (u8)
+//!         | cost (-1 if it never fits) | limit | time | if a refund, when it was charged
 //! reply:  time | for each claim: wait (-1 for never) | used | renews in
 //! ```
 
@@ -22,6 +22,8 @@ use crate::{Caller, Claim, Clock, Reading};
 
 static COUNT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("counters.lua")));
 const MICROSECOND: f64 = Ticks::from_nanos(1000).0 as f64;
+/// A key outlives its use by this, so that most of a visit's requests need not renew it.
+const SPARE_SECONDS: f64 = 5.0;
 /// A manual clock stands still while the store's own expires keys.
 const SPARE_SECONDS_BY_HAND: f64 = 86_400.0;
 
@@ -111,7 +113,7 @@ impl Batch {
     pub fn new(clock: &Clock, errands: usize) -> Self {
         let (time, spare_seconds) = match clock.is_manual() {
             true => ((clock.now().utc_nanos / 1000) as f64, SPARE_SECONDS_BY_HAND),
-            false => (0.0, 1.0),
+            false => (0.0, SPARE_SECONDS),
         };
         let mut bytes = Vec::with_capacity(64 * errands);
         bytes.put_f64_le(time);
@@ -126,21 +128,25 @@ impl Batch {
 
     pub fn push(&mut self, errand: Errand, claims: &[Claim], rules: &[Terms]) {
         let (kind, charged_at) = match errand {
-            Errand::Charge => (0, 0),
-            Errand::Refund { charged_at } => (1, charged_at),
-            Errand::Read => (2, 0),
+            Errand::Charge => (0, None),
+            Errand::Refund { charged_at } => (1, Some(charged_at as f64)),
+            Errand::Read => (2, None),
         };
-        self.bytes.put_u8(kind);
-        self.bytes.put_u16_le(claims.len() as u16);
-        self.bytes.put_f64_le(charged_at as f64);
-        for claim in claims {
+        for (number, claim) in (1..).zip(claims) {
             let terms = &rules[claim.rule];
             let index = self.index(terms, claim.caller);
-            let never_fits = claim.cost.0 > terms.at_once;
+            let is_last = number == claims.len();
+            let cost = match claim.cost.0 <= terms.at_once {
+                true => claim.cost.0 as f64,
+                false => -1.0,
+            };
             self.bytes.put_u32_le(index);
             self.bytes
-                .extend([terms.algorithm, claim.enforced.into(), never_fits.into()]);
-            for number in [claim.cost.0 as f64, terms.limit, terms.time] {
+                .extend([terms.algorithm, kind, claim.enforced.into(), is_last.into()]);
+            for number in [cost, terms.limit, terms.time]
+                .into_iter()
+                .chain(charged_at)
+            {
                 self.bytes.put_f64_le(number);
             }
         }

@@ -37,12 +37,7 @@ fn admitted(boxes: &[&Limiter], each: usize) -> usize {
         let mut requests = tokio::task::JoinSet::new();
         for limiter in boxes.iter().cycle().take(each * boxes.len()) {
             let limiter = Limiter::clone(limiter);
-            requests.spawn(async move {
-                let application = async |_| Ok::<_, Infallible>(Response::new(()));
-                let origin = Origin::new([192, 0, 2, 1].into());
-                let Ok(response) = limiter.handle(Request::new(()), origin, application).await;
-                usize::from(response.status().is_success())
-            });
+            requests.spawn(async move { usize::from(status(&limiter).await == 200) });
         }
         requests.join_all().await.into_iter().sum()
     })
@@ -193,6 +188,68 @@ fn a_store_that_hangs_delays_one_request_and_is_used_again_later() {
             connection.ask("GET /", &[]);
             report(&rig.limiter).decided > 0
         });
+    });
+}
+
+async fn status(limiter: &Limiter) -> u16 {
+    let application = async |_| Ok::<_, Infallible>(Response::new(()));
+    let origin = Origin::new([192, 0, 2, 1].into());
+    let Ok(response) = limiter.handle(Request::new(()), origin, application).await;
+    response.status().as_u16()
+}
+
+const AMPLE: &str = "http = [{ name = 'r', rate = '1/h', burst = 9000 }]\n";
+
+#[test]
+fn a_busy_runtime_connects_by_itself_and_does_not_rely_on_that_after_a_pause() {
+    let Some(redis) = Redis::start("") else {
+        return;
+    };
+    let limiter = Limiter::from_toml(&(store(&redis.url(), PATIENT) + AMPLE)).unwrap();
+    let callers = || {
+        let clients = redis.ask("CLIENT LIST");
+        let callers = clients.lines().filter(|line| line.contains("cmd=evalsha"));
+        Vec::from_iter(callers.map(|line| line.split([' ', '=']).nth(1).unwrap().to_owned()))
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
+    let ask = |times| (0..times).for_each(|_| assert_eq!(runtime.block_on(status(&limiter)), 200));
+    ask(99);
+    let before = callers();
+    eventually("it has a connection of its own", || {
+        ask(200);
+        callers().len() > before.len()
+    });
+    // As a server's `timeout` would.
+    let own = callers().into_iter().find(|id| !before.contains(id));
+    redis.ask(&format!("CLIENT KILL ID {}", own.unwrap()));
+    std::thread::sleep(Duration::from_millis(1100));
+    ask(5);
+    assert_eq!(report(&limiter).failed, 0);
+}
+
+#[test]
+fn a_stall_of_the_callers_runtime_is_not_the_stores_failure() {
+    let Some(redis) = Redis::start("") else {
+        return;
+    };
+    let policy = store(&redis.url(), "deadline = '4s', on_failure = 'refuse'") + AMPLE;
+    let limiter = Limiter::from_toml(&policy).unwrap();
+    block_on(async {
+        for _ in 0..150 {
+            assert_eq!(status(&limiter).await, 200);
+        }
+        // The answer comes only once the runtime has run again, as if the call were still unsent.
+        redis.signal("STOP");
+        let stall = async {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            std::thread::sleep(Duration::from_millis(4100));
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            redis.signal("CONT");
+        };
+        assert_eq!(tokio::join!(status(&limiter), stall).0, 200);
     });
 }
 

@@ -1,0 +1,188 @@
+//! Carries errands to the store, in batches.
+//!
+//! A runtime that sends many gets a lane of its own, which runs among its requests: waking the
+//! store's thread on the way out and on the way back costs as much as the round trip itself.
+
+use std::cell::Cell;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use bytes::Buf;
+use foldhash::HashMap;
+use tokio::runtime::{self, Handle};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::task::yield_now;
+use tokio::time::{Instant, timeout};
+
+use super::connection::Connection;
+use super::link::{CONNECT_WITHIN, PROBE_EVERY, Session};
+use super::wire::{Batch, Errand, Terms};
+use super::{Link, Store};
+use crate::{Claim, Clock};
+
+/// A script holds up the whole server, for about a millisecond at this size.
+const LARGEST_BATCH: usize = 256;
+/// Below this, a second call costs more than it gains.
+const CROWD: usize = 8;
+/// One round of calls is worked on while the next is on its way. Whoever comes meanwhile waits for company.
+const ROUNDS_AT_ONCE: usize = 2;
+const LONGEST_WAIT_FOR_COMPANY: Duration = Duration::from_millis(1);
+/// Until then a runtime may be one that ends with its request, and would take a refund with it.
+const ERRANDS_WORTH_A_LANE: u64 = 100;
+/// A lane that makes this many calls without a pause gets a connection of its own.
+const CALLS_WORTH_CONNECTING: u64 = 100;
+
+pub(super) struct Queued {
+    pub errand: Errand,
+    pub claims: Vec<Claim>,
+    /// Takes the claims with their readings, and the store's time. It is dropped on a failure.
+    pub reply: oneshot::Sender<(Vec<Claim>, u64)>,
+}
+
+pub(super) struct Lanes {
+    link: Arc<Link>,
+    rules: Arc<[Terms]>,
+    clock: Clock,
+    stores_runtime: Handle,
+    by_runtime: ArcSwap<HashMap<runtime::Id, mpsc::UnboundedSender<Queued>>>,
+}
+
+impl Lanes {
+    pub fn new(store: &Store, rules: Arc<[Terms]>, clock: Clock) -> Self {
+        Self {
+            link: store.link.clone(),
+            rules,
+            clock,
+            stores_runtime: store.runtime.clone(),
+            by_runtime: ArcSwap::default(),
+        }
+    }
+
+    pub fn send(&self, mut queued: Queued) {
+        let own = Handle::try_current().ok().filter(is_regular);
+        let runtime = own.as_ref().unwrap_or(&self.stores_runtime);
+        if let Some(lane) = self.by_runtime.load().get(&runtime.id()) {
+            // It fails if this runtime has the id of one that has ended.
+            let Err(unsent) = lane.send(queued) else {
+                return;
+            };
+            queued = unsent.0;
+        }
+        let (lane, inbox) = mpsc::unbounded_channel();
+        drop(lane.send(queued));
+        runtime.spawn(serve(
+            self.link.clone(),
+            self.rules.clone(),
+            self.clock.clone(),
+            inbox,
+        ));
+        self.by_runtime.rcu(|lanes| {
+            let mut lanes = HashMap::clone(lanes);
+            lanes.retain(|_, lane| !lane.is_closed());
+            lanes.insert(runtime.id(), lane.clone());
+            lanes
+        });
+    }
+}
+
+/// Counts an errand from this thread, and says whether it has sent many under this runtime.
+fn is_regular(runtime: &Handle) -> bool {
+    thread_local!(static SENT: Cell<Option<(runtime::Id, u64)>> = const { Cell::new(None) });
+    let same = SENT.get().filter(|(id, _)| *id == runtime.id());
+    let errands = same.map_or(0, |(_, errands)| errands);
+    SENT.set(Some((runtime.id(), errands + 1)));
+    errands >= ERRANDS_WORTH_A_LANE
+}
+
+async fn serve(
+    link: Arc<Link>,
+    rules: Arc<[Terms]>,
+    clock: Clock,
+    mut inbox: mpsc::UnboundedReceiver<Queued>,
+) {
+    let rounds = Arc::new(Semaphore::new(ROUNDS_AT_ONCE));
+    let mut streak = Streak::new(Weak::new());
+    let mut waiting = Vec::new();
+    while !waiting.is_empty() || inbox.recv_many(&mut waiting, usize::MAX).await > 0 {
+        let is_idle = rounds.available_permits() == ROUNDS_AT_ONCE;
+        let turn = timeout(LONGEST_WAIT_FOR_COMPANY, rounds.clone().acquire_owned());
+        let turn = Arc::new(turn.await);
+        waiting.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
+        // Half of a crowd goes ahead, or this thread and the server would take turns at idling.
+        let splits = is_idle && waiting.len() >= CROWD;
+        let mut rest = waiting.drain(..waiting.len() / if splits { 2 } else { 1 });
+        while rest.len() > 0 {
+            let queued: Vec<_> = rest.by_ref().take(LARGEST_BATCH).collect();
+            let mut batch = Batch::new(&clock, queued.len());
+            for one in &queued {
+                batch.push(one.errand, &one.claims, &rules);
+            }
+            let own = streak.connection(&link);
+            let (link, rules, turn) = (link.clone(), rules.clone(), turn.clone());
+            tokio::spawn(async move {
+                let deadline = Instant::now() + link.settings.spec.deadline;
+                let reply = link
+                    .call_over::<Vec<u8>>(own, &batch.into_call(), deadline)
+                    .await;
+                drop(turn);
+                hand_out(&reply.ok()?, queued, &rules)
+            });
+        }
+        drop(rest);
+        if splits {
+            yield_now().await;
+        }
+    }
+}
+
+fn hand_out(mut reply: &[u8], queued: Vec<Queued>, rules: &[Terms]) -> Option<()> {
+    let now = reply.try_get_f64_le().ok()? as u64;
+    for mut one in queued {
+        for claim in &mut one.claims {
+            claim.reading = rules[claim.rule].reading(&mut reply)?;
+        }
+        // The client may have gone.
+        let _ = one.reply.send((one.claims, now));
+    }
+    Some(())
+}
+
+/// A lane's calls to one server, with no pause between them. After a pause its connection is not
+/// trusted again: nothing probes it, and the server or a NAT may have dropped it.
+struct Streak {
+    session: Weak<Session>,
+    calls: u64,
+    last_call: Instant,
+    connection: Arc<OnceLock<Connection>>,
+}
+
+impl Streak {
+    fn new(session: Weak<Session>) -> Self {
+        Self {
+            session,
+            calls: 0,
+            last_call: Instant::now(),
+            connection: Arc::default(),
+        }
+    }
+
+    /// Counts a call. It goes over the link's connection until, and unless, the lane has its own.
+    fn connection(&mut self, link: &Arc<Link>) -> Option<Connection> {
+        let (session, now) = (link.session()?, Instant::now());
+        if self.session.as_ptr() != Arc::as_ptr(&session) || now > self.last_call + PROBE_EVERY {
+            *self = Self::new(Arc::downgrade(&session));
+        }
+        (self.calls, self.last_call) = (self.calls + 1, now);
+        if self.calls == CALLS_WORTH_CONNECTING {
+            let (link, place) = (link.clone(), self.connection.clone());
+            tokio::spawn(async move {
+                let opening = link.settings.open(session.server.clone());
+                if let Ok(Ok(connection)) = timeout(CONNECT_WITHIN, opening).await {
+                    place.get_or_init(|| connection);
+                }
+            });
+        }
+        self.connection.get().cloned()
+    }
+}
