@@ -58,7 +58,9 @@ first_boot() {
     install_deb
     attaches_and_limits limiter
     ls /usr/share/man/man1/limiter-deny-add.1.gz /usr/share/bash-completion/completions/limiter >/dev/null
-    limiter check --config /usr/share/doc/limiter/examples/limiter.toml >/dev/null
+    for policy in limiter api; do
+        limiter check --config /usr/share/doc/limiter/examples/$policy.toml >/dev/null
+    done
 
     step "the hardened unit serves HTTP and metrics"
     printf '[decide]\nlisten = "127.0.0.1:80"\n[metrics]\nlisten = "127.0.0.1:9429"\n' >>/etc/limiter/limiter.toml

@@ -137,6 +137,23 @@ pub fn head(request: &str, headers: &[&str]) -> String {
     format!("{request} HTTP/1.1\r\n{host}{lines}\r\n")
 }
 
+/// Answers each request with the status that `answer` gives, on a thread for each connection.
+pub fn serve(listener: TcpListener, answer: impl Fn(Message) -> u16 + Send + Sync + 'static) {
+    let converse = Arc::new(move |mut connection: Connection| -> io::Result<()> {
+        loop {
+            let status = answer(connection.read()?);
+            let response = format!("HTTP/1.1 {status} -\r\nContent-Length: 6\r\n\r\nhello\n");
+            connection.0.get_mut().write_all(response.as_bytes())?;
+        }
+    });
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let converse = Arc::clone(&converse);
+            thread::spawn(move || converse(Connection::over(stream)));
+        }
+    });
+}
+
 /// An application that keeps the requests that reach it. It answers with the status in a request's
 /// `X-Status`, or else 200.
 #[derive(Clone, Default)]
@@ -149,21 +166,8 @@ impl App {
     pub fn serve(listener: TcpListener) -> Self {
         let app = Self::default();
         let shared = app.clone();
-        thread::spawn(move || {
-            for stream in listener.incoming().flatten() {
-                let app = shared.clone();
-                thread::spawn(move || app.converse(Connection::over(stream)));
-            }
-        });
+        serve(listener, move |request| shared.answer(request));
         app
-    }
-
-    fn converse(&self, mut connection: Connection) -> io::Result<()> {
-        loop {
-            let status = self.answer(connection.read()?);
-            let response = format!("HTTP/1.1 {status} -\r\nContent-Length: 6\r\n\r\nhello\n");
-            connection.0.get_mut().write_all(response.as_bytes())?;
-        }
     }
 
     /// Keeps the request, and gives the status to answer with.
@@ -209,10 +213,15 @@ impl Daemon {
         fs::read_to_string(self.log.path()).expect("the log")
     }
 
+    /// The ids of the processes that it has started.
+    pub fn children(&self) -> Vec<u32> {
+        let id = self.process.0.id();
+        let ids = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
+        ids.split_whitespace().flat_map(str::parse).collect()
+    }
+
     /// The id of the process that parses HTTP.
     pub fn http_process(&self) -> Option<u32> {
-        let id = self.process.0.id();
-        let children = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).ok()?;
-        children.split_whitespace().last()?.parse().ok()
+        self.children().pop()
     }
 }

@@ -197,6 +197,12 @@ impl Lab {
         serde_json::from_value(self.json("status")).expect("the fields of `status --json`")
     }
 
+    /// Whether `status --check` finds the policy file in force, and nothing amiss.
+    pub fn is_as_written(&self) -> bool {
+        let check = self.command("status --check").output();
+        check.expect("running limiter").status.success()
+    }
+
     /// Sends frames from the client, losing none on the way, and counts those that XDP let in.
     pub fn deliver(&self, frames: &[Vec<u8>]) -> usize {
         let tap = Tap::open(&self.host, INTERFACE);

@@ -4,6 +4,7 @@
 //! failure, with the command and what it printed.
 
 pub mod address;
+pub mod examples;
 mod flood;
 pub mod http;
 mod lab;

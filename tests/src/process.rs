@@ -62,6 +62,14 @@ impl Outcome for Command {
 /// A running program, killed on drop.
 pub struct Background(pub Child);
 
+impl Background {
+    /// Sends it a signal such as `HUP`.
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.0.id());
+        Command::new("sh").args(["-c", &kill]).succeeds();
+    }
+}
+
 impl Drop for Background {
     fn drop(&mut self) {
         // It may have ended already.

@@ -104,10 +104,7 @@ impl Redis {
 
     /// Sends it a signal such as `STOP`.
     pub fn signal(&self, name: &str) {
-        let id = self.process.as_ref().expect("it runs").0.id();
-        Command::new("sh")
-            .args(["-c", &format!("kill -{name} {id}")])
-            .succeeds();
+        self.process.as_ref().expect("it runs").signal(name);
     }
 
     pub fn url(&self) -> String {

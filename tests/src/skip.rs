@@ -42,7 +42,7 @@ pub fn installed(program: &str) -> bool {
 pub fn is_root() -> bool {
     let root = nix::unistd::geteuid().is_root();
     if !root {
-        cannot_run("it needs root; `cargo xtask test` runs it in a VM");
+        cannot_run("it needs root");
     }
     root
 }

@@ -125,14 +125,10 @@ fn lay_out(limiter: &Path, tree: &Path, prefix: &str) -> Result<()> {
             0o644,
         )?;
     }
-    write(
-        &docs.join("examples/fail2ban/limiter.conf"),
-        read("examples/fail2ban/limiter.conf")?,
-        0o644,
-    )?;
     Command::new("cp")
         .current_dir(root())
-        .args(["-r", "docs", "LICENSE-APACHE", "LICENSE-MIT"])
+        .args(["-r", "docs", "examples", "README.md", "CHANGELOG.md"])
+        .args(["LICENSE-APACHE", "LICENSE-MIT"])
         .arg(&docs)
         .run()
 }

@@ -1,18 +1,14 @@
 //! The example configurations, as they are, on the real nginx, Caddy and Traefik.
 
 use std::fs;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use limiter_tests::address::Family::V4;
+use limiter_tests::examples::{self, example};
 use limiter_tests::http::{App, Connection, Daemon, Message, head};
 use limiter_tests::{Lab, Outcome, eventually, installed};
 
 const ROOM: &str = "[[room]]\nname = 'sale'\npaths = ['/sale']\nadmit = '100/s'\nburst = 100";
-
-fn example(name: &str) -> PathBuf {
-    fs::canonicalize(format!("{}/../examples/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
-}
 
 /// `quota_on_admitted` says whether the server can add the limiter's headers to a response.
 fn serves_and_limits(lab: &Lab, server: &mut Command, quota_on_admitted: bool) {
@@ -126,20 +122,7 @@ fn lab_with(program: &str) -> Option<Lab> {
 #[test]
 fn nginx() {
     let Some(lab) = lab_with("nginx") else { return };
-    let (pid, included) = (lab.path("pid"), example("nginx/limiter.conf"));
-    let main = "daemon off; master_process off; error_log stderr; events {}";
-    lab.write(
-        "nginx.conf",
-        format!("{main} pid {pid:?}; http {{ access_log off; include {included:?}; }}"),
-    );
-    serves_and_limits(
-        &lab,
-        lab.host
-            .command("nginx")
-            .arg("-c")
-            .arg(lab.path("nginx.conf")),
-        true,
-    );
+    serves_and_limits(&lab, &mut examples::nginx(&lab), true);
 }
 
 #[test]

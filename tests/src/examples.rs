@@ -1,0 +1,24 @@
+//! The files in `examples/`, as users get them.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::Lab;
+
+pub fn example(name: &str) -> PathBuf {
+    fs::canonicalize(format!("{}/../examples/{name}", env!("CARGO_MANIFEST_DIR"))).expect(name)
+}
+
+/// nginx on the lab's host, with the example configuration.
+pub fn nginx(lab: &Lab) -> Command {
+    let (pid, included) = (lab.path("pid"), example("nginx/limiter.conf"));
+    let main = "daemon off; master_process off; error_log stderr; events {}";
+    lab.write(
+        "nginx.conf",
+        format!("{main} pid {pid:?}; http {{ access_log off; include {included:?}; }}"),
+    );
+    let mut command = lab.host.command("nginx");
+    command.arg("-c").arg(lab.path("nginx.conf"));
+    command
+}
