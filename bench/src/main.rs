@@ -4,9 +4,11 @@ mod demo;
 mod http;
 mod napi;
 mod on_sale;
+mod overload;
 mod packet;
 mod replay;
 mod report;
+mod soak;
 mod store;
 
 use anyhow::Result;
@@ -28,10 +30,14 @@ enum Benchmark {
     Http(http::Options),
     /// A crowd at a waiting room, over sockets and in real time
     OnSale(on_sale::Options),
+    /// The shedder at ten times an application's capacity, over sockets
+    Overload,
     /// The XDP program, beside a textbook limiter, nftables and iptables
     Packet(packet::Options),
     /// replay and advise, beside GoAccess
     Replay(replay::Options),
+    /// Floods, requests, reloads and store restarts for a long time; it runs only when named
+    Soak(soak::Options),
     /// Decisions through Redis, beside plain INCR
     Store,
 }
@@ -44,6 +50,7 @@ fn main() -> Result<()> {
     let listed = command.get_subcommands().filter(|it| !it.is_hide_set());
     listed
         .filter_map(|it| Arguments::parse_from(["bench", it.get_name()]).benchmark)
+        .filter(|it| !matches!(it, Benchmark::Soak(_)))
         .try_for_each(run)
 }
 
@@ -52,6 +59,8 @@ fn run(benchmark: Benchmark) -> Result<()> {
         Benchmark::Demo => demo::run(),
         Benchmark::Http(options) => http::run(options),
         Benchmark::OnSale(options) => on_sale::run(options),
+        Benchmark::Overload => overload::run(),
+        Benchmark::Soak(options) => soak::run(options),
         Benchmark::Store => store::run(),
         Benchmark::Packet(options) => packet::run(options),
         Benchmark::Replay(options) => replay::run(options),
