@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -67,6 +68,15 @@ pub const VM: &[Tool] = &[
     Tool("qemu-system-x86_64", "qemu-system-x86"),
 ];
 
+/// Packages that start a server when they are installed, and its unit.
+const SERVICES: [(&str, &str); 5] = [
+    ("caddy", "caddy"),
+    ("haproxy", "haproxy"),
+    ("nginx-light", "nginx"),
+    ("prometheus", "prometheus"),
+    ("redis-server", "redis-server"),
+];
+
 /// Installs those that are missing, saying so.
 pub fn require(lists: &[&[Tool]]) -> Result<()> {
     let tools = lists.iter().copied().flatten();
@@ -84,8 +94,21 @@ pub fn require(lists: &[&[Tool]]) -> Result<()> {
     update_package_lists()?;
     apt_get()
         .args(["install", "--yes", "--no-install-recommends"])
-        .args(packages)
-        .run()
+        .args(&packages)
+        .run()?;
+    turn_off_services(&packages)
+}
+
+/// The tests start servers of their own, and these would listen on the machine's addresses.
+fn turn_off_services(packages: &[&str]) -> Result<()> {
+    let installed = SERVICES.iter().filter(|it| packages.contains(&it.0));
+    let units: Vec<_> = installed.map(|it| it.1).collect();
+    if units.is_empty() || !Path::new("/run/systemd/system").exists() {
+        return Ok(());
+    }
+    eprintln!("turning off their services: {}", units.join(" "));
+    let disable = ["systemctl", "disable", "--now"];
+    as_root().args(disable).args(units).run()
 }
 
 /// `PATH`, with Traefik on it if it can be had. Debian has no package of it, but conda-forge does.
