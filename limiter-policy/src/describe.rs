@@ -84,31 +84,44 @@ impl PacketRule {
     }
 
     pub fn worst_instant(&self, callers: u64) -> String {
+        let Limit { rate, burst, .. } = self.limit;
+        let buckets = self.per.owner().map(|owner| (callers, owner));
+        let words = worst_instant((burst.get(), "packet", ""), rate, buckets);
         match self.per {
-            Per::Address(_) => worst_instant(self.limit, "packet", Some((callers, "address"))),
-            Per::Subnet(_) => worst_instant(self.limit, "packet", Some((callers, "subnet"))),
             // Known callers may overdraw an empty bucket by one more burst.
-            Per::Total => format!(
-                "{} Known callers may add as much again.",
-                worst_instant(self.limit, "packet", None)
-            ),
+            Per::Total => words + " Known callers may add as much again.",
+            _ => words,
+        }
+    }
+}
+
+impl Per {
+    /// What has a bucket of its own, unless all share one.
+    pub(crate) fn owner(self) -> Option<&'static str> {
+        match self {
+            Self::Address(_) => Some("address"),
+            Self::Subnet(_) => Some("subnet"),
+            Self::Total => None,
         }
     }
 }
 
 /// What lands when every bucket is full and is emptied together. `buckets` counts and names
 /// the callers, unless they all share one.
-pub(crate) fn worst_instant(limit: Limit, event: &str, buckets: Option<(u64, &str)>) -> String {
+pub(crate) fn worst_instant(
+    (each, event, when): (u64, &str, &str),
+    rate: Rate,
+    buckets: Option<(u64, &str)>,
+) -> String {
     let (count, who) = match buckets {
         Some((count, caller)) => (count, format!("from {}", counted(count, caller))),
         None => (1, "however many callers there are".to_owned()),
     };
-    let at_once = u128::from(limit.burst.get()) * u128::from(count);
-    let unit = limit.rate.unit();
-    let amount = limit.rate.amount().saturating_mul(count);
-    let sustained = Rate::new(amount, unit, limit.rate.period()).unwrap_or(limit.rate);
+    let at_once = u128::from(each) * u128::from(count);
+    let (amount, unit) = (rate.amount().saturating_mul(count), rate.unit());
+    let sustained = Rate::new(amount, unit, rate.period()).unwrap_or(rate);
     format!(
-        "{} at once, {who}, then {}.",
+        "{} at once{when}, {who}, then {}.",
         amount_in_words(at_once, unit, event),
         rate_in_words(sustained)
     )
@@ -146,7 +159,7 @@ pub fn rate_in_words(rate: Rate) -> String {
     }
 }
 
-pub(crate) fn amount_in_words(amount: u128, unit: Unit, event: &str) -> String {
+fn amount_in_words(amount: u128, unit: Unit, event: &str) -> String {
     match (unit, u64::try_from(amount)) {
         (Unit::Events, _) => counted(amount, event),
         (Unit::Bytes, Ok(bytes)) => text::format_size(bytes),

@@ -21,3 +21,11 @@ pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     }
     Ok(bytes)
 }
+
+/// UTF-8, or UTF-16 with a byte order mark.
+pub(crate) fn read_text(path: &Path, limit: u64) -> io::Result<String> {
+    match encoding_rs::UTF_8.decode(&read(path, limit)?) {
+        (_, _, true) => Err(io::Error::other("it is not UTF-8 text: save it as that")),
+        (text, ..) => Ok(text.into_owned()),
+    }
+}

@@ -14,7 +14,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::http::{ClientAddress, Decide, HttpRule, Proxy, Room, Shed, Store};
 
-pub const MAX_PACKET_RULES: usize = 32;
 /// The most that a rule's `callers` may be.
 pub const MAX_CALLERS: u32 = 100_000_000;
 

@@ -71,7 +71,7 @@ fn a_bad_value_is_named() {
         (with("max_for = '1min'"), "shorter than `for`"),
         (with("action = 'challenge'"), "an offender is one"),
         (with("ports = []"), "is empty"),
-        (with("ports = [1, 2, 3, 4, 5, 6, 7, 8, 9]"), "at most 8"),
+        (with("ports = [1, 2, 3, 4, 5, 6, 7, 8, 9]"), "the most is 8"),
         (with("port = 80"), "ports"),
     ] {
         let error = parse(PUBLIC, &escalate).unwrap_err().to_string();

@@ -71,6 +71,11 @@ fn a_bad_file_is_named_with_its_line() {
         ("# nothing\n; yet\n", "only comments"),
         ("192.0.2.0/24 office, 198.51.100.1\n", "start a remark"),
         ("", "is empty"),
+        (
+            &format!("192.0.2.1{}\n", ",a".repeat(70_000)),
+            "65,536 cells",
+        ),
+        (&"[".repeat(128), "recursion limit"),
         ("{\"error\": \"quota\"}", "no entries"),
         ("<html>\n<p>502</p>\n", "web page"),
         ("\x1f\u{8b}\x08\0\0", "not text"),
@@ -148,6 +153,20 @@ fn keys_are_found_but_never_shown_or_saved() {
     let saved = String::from_utf8_lossy(&lists.to_bytes()).into_owned();
     assert!(!format!("{lists:?} {error} {error:?} {saved}").contains("secret"));
     assert_eq!(Lists::from_bytes(&lists.to_bytes()), Ok(lists));
+}
+
+#[test]
+fn headings_and_names_never_become_keys() {
+    for text in [
+        "customer,api_key\nacme,3f9c\n",
+        "Pro API keys\n3f9c\n",
+        "Export 2027\nkey,customer\n3f9c,acme\n",
+    ] {
+        let message = load("key_files", text).unwrap_err().to_string();
+        assert!(message.contains("first column"), "{message}");
+    }
+    let lists = load("key_files", "sep=;\nAPI key;Name\n3f9c;acme\n").unwrap();
+    assert_eq!(lists.total_entries(), 1);
 }
 
 #[test]

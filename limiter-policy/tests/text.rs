@@ -145,3 +145,9 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_suggestion_repeats_no_control_character() {
+    let fault = parse_rate("10\r\x0cMB").unwrap_err();
+    assert!(fault.help.starts_with("write \"10MB/s\""), "{fault:?}");
+}

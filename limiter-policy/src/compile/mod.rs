@@ -64,6 +64,16 @@ pub fn compile(policy: &Policy, lists: &Lists) -> Result<Compiled, TooManyOverla
     Ok(Compiled { rules, lists })
 }
 
+/// Whether [`compile`] would succeed. It takes no time unless many rules name addresses.
+pub fn check(policy: &Policy, lists: &Lists) -> Result<(), TooManyOverlaps> {
+    let names_addresses = |rule: &&PacketRule| rule.from.is_some() || !rule.except.is_empty();
+    // Each such rule at most doubles the classes.
+    if policy.packet.iter().filter(names_addresses).count() > MAX_CLASSES.ilog2() as usize {
+        compile(policy, lists)?;
+    }
+    Ok(())
+}
+
 fn mark_ports(
     by_port: &mut [RuleMask],
     only: RuleMask,

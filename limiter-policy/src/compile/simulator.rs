@@ -1,12 +1,14 @@
 //! The packet tier in userspace, on a clock that the caller sets.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use limiter_common::counters::Counters;
 use limiter_common::decision::{self, Verdict};
 use limiter_common::generation::{Selection, Side};
-use limiter_common::machine::{Machine, Shared};
+use limiter_common::machine::{Machine, Shared, SynCookie};
+use limiter_common::packet::Packet;
 use limiter_common::rules::RuleSet;
 use limiter_common::standing::Live;
 use limiter_common::table::Set;
@@ -31,16 +33,20 @@ pub struct Simulator {
 
 struct Tables {
     shared: Box<Shared>,
-    compiled: Compiled,
+    compiled: Arc<Compiled>,
     live: Vec<Node>,
     buckets: Vec<Box<[Set]>>,
     now: Duration,
+    has_listeners: bool,
 }
 
 impl Simulator {
     /// A rule's table slot, in verdicts and counters, is its index in `policy`.
     pub fn new(policy: &Policy, lists: &Lists) -> Result<Self, TooManyOverlaps> {
-        let compiled = compile(policy, lists)?;
+        Ok(Self::of(compile(policy, lists)?.into()))
+    }
+
+    pub fn of(compiled: Arc<Compiled>) -> Self {
         let mut rules: Vec<_> = compiled.rules.iter().map(|(_, rule)| rule).collect();
         rules.sort_by_key(|rule| rule.table_slot);
         let buckets = rules
@@ -56,12 +62,20 @@ impl Simulator {
             compiled,
             live: Vec::new(),
             now: Duration::ZERO,
+            has_listeners: false,
         };
         tables.select(None);
-        Ok(Self {
+        Self {
             tables,
             counters: bytemuck::zeroed_box(),
-        })
+        }
+    }
+
+    /// Gives every port a listener that takes SYN cookies. Without one, `challenge` only drops.
+    #[must_use]
+    pub fn with_listeners(mut self) -> Self {
+        self.tables.has_listeners = true;
+        self
     }
 
     pub fn set_live(&mut self, entries: Vec<(IpNet, Live)>, bans: &[Ban]) {
@@ -124,5 +138,12 @@ impl Machine for Tables {
 
     fn monotonic_nanos(&self) -> u64 {
         self.now.as_nanos() as u64
+    }
+
+    fn syn_cookie(&self, _syn: &Packet, mss: u16) -> SynCookie {
+        match self.has_listeners {
+            true => SynCookie::Made { cookie: 0, mss },
+            false => SynCookie::Impossible,
+        }
     }
 }

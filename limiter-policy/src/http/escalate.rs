@@ -88,6 +88,7 @@ impl HttpRule {
 
 pub(super) fn escalation(root: &Section, table: &Field) -> Parsed<Escalation> {
     let section = table.section(&["after", "within", "for", "max_for", "action", "ports"])?;
+    section.not_empty(&["ports"])?;
     let example = "write it as { after = 100, within = \"10s\", for = \"10min\" }";
     let after = section
         .require("after", example)?
@@ -108,9 +109,10 @@ pub(super) fn escalation(root: &Section, table: &Field) -> Parsed<Escalation> {
         longest: longest.unwrap_or(first.max(DAY)),
         penalty: Penalty {
             action: action.unwrap_or(Action::Reject),
-            ports: section
-                .get("ports")
-                .map_or_else(|| usual_ports(root), ports)?,
+            ports: match section.ports("ports", MAX_BAN_PORTS)? {
+                none if none.is_empty() => usual_ports(root)?,
+                ports => ports,
+            },
         },
     })
 }
@@ -132,16 +134,6 @@ fn parse_action(text: &str) -> Result<Action, TextError> {
             "use \"reject\", \"http-429\" or \"drop\"",
         )),
         action => Ok(action),
-    }
-}
-
-fn ports(field: &Field) -> Parsed<Vec<RangeInclusive<u16>>> {
-    match field.not_empty()?.elements().get(MAX_BAN_PORTS) {
-        None => field.each(|port| port.parse(text::parse_ports)),
-        Some(extra) => Err(extra.problem(
-            format!("a ban covers at most {MAX_BAN_PORTS} ports or ranges"),
-            "join neighbours into a range, as in \"8000-8099\"",
-        )),
     }
 }
 

@@ -8,9 +8,9 @@ use std::time::Duration;
 use limiter_common::rate::{Cost, Rate};
 
 use super::Queue;
+use crate::text::printable;
 use crate::{Addresses, Limit, Mode, Per, Prefix};
 
-pub const MAX_HTTP_RULES: usize = 10_000;
 const USUAL_CALLERS: u32 = 250_000;
 /// A sliding log keeps a time for each request, so its usual table is sized by those.
 const USUAL_LOG_ENTRIES: u64 = 10_000_000;
@@ -97,7 +97,7 @@ impl fmt::Display for KeySource {
         match self {
             Self::Header(name) => write!(f, "header:{name}"),
             Self::Cookie(name) => write!(f, "cookie:{name}"),
-            Self::Query(name) => write!(f, "query:{name}"),
+            Self::Query(name) => write!(f, "query:{}", printable(name)),
             Self::App => f.write_str("app"),
         }
     }

@@ -53,9 +53,7 @@ pub struct Room {
 impl Room {
     pub(crate) fn read(table: &Field, scope: &mut Scope) -> Parsed<Self> {
         let room = table.section(&KEYS)?;
-        for key in ["hosts", "paths"] {
-            room.get(key).map(Field::not_empty).transpose()?;
-        }
+        room.not_empty(&["hosts", "paths"])?;
         let burst_help = "add how many people may enter at once, as in burst = 100";
         let pass = room.optional("pass", |field| field.parse(parse_timeout))?;
         let opens = room.optional("opens", instant)?;

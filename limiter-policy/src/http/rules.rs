@@ -1,15 +1,14 @@
 //! Reads `[[http]]` rules.
 
 use std::cmp::Reverse;
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use limiter_common::rate::{Cost, Rate, Unit};
 
 use super::servers::require_proxy;
 use super::{
-    Algorithm, HttpRule, KeyLists, KeySource, MAX_HTTP_RULES, Matching, Queue, QuotaHeaders,
-    Wording, normal,
+    Algorithm, HttpRule, KeyLists, KeySource, Matching, Queue, QuotaHeaders, Wording, normal,
 };
 use crate::parse::rule::{self, RULE_KEYS, Scope};
 use crate::parse::{Field, Parsed, Section};
@@ -38,6 +37,7 @@ const OTHER_KEYS: [&str; 11] = [
     "quota_headers",
 ];
 
+const MOST_RULES: usize = 10_000;
 const LONGEST_PATTERN: usize = 1024;
 const LONGEST_MESSAGE: usize = 500;
 const LONGEST_WINDOW: Duration = Duration::from_secs(366 * 86_400);
@@ -46,22 +46,18 @@ const MOST_IN_A_LOG: u64 = 10_000;
 const MOST_LOG_ENTRIES: u64 = 1_000_000_000;
 
 pub(crate) fn rules(root: &Section, scope: &mut Scope) -> Parsed<Vec<HttpRule>> {
-    let tables = root.get("http").map(Field::elements).unwrap_or_default();
-    if let Some(extra) = tables.get(MAX_HTTP_RULES) {
-        return Err(extra.problem(
-            format!("there are more than {MAX_HTTP_RULES} HTTP rules"),
-            "merge rules, or put customers in key lists",
-        ));
-    }
+    root.at_most(
+        "http",
+        MOST_RULES,
+        "merge rules, or put customers in key lists",
+    )?;
     let known = [&RULE_KEYS[..], &NARROWING_KEYS, &OTHER_KEYS].concat();
     let read = |table: &Field| http_rule(root, &table.section(&known)?, scope);
-    tables.iter().map(read).collect()
+    root.each("http", read)
 }
 
 fn http_rule(root: &Section, rule: &Section, scope: &mut Scope) -> Parsed<HttpRule> {
-    for key in NARROWING_KEYS {
-        rule.get(key).map(Field::not_empty).transpose()?;
-    }
+    rule.not_empty(&NARROWING_KEYS)?;
     if let Some(field) = rule.get("count_status") {
         require_proxy(root, field, "`count_status` needs the response")?;
     }
@@ -180,7 +176,7 @@ fn callers(rule: &Section, algorithm: &Algorithm) -> Parsed<Option<u32>> {
 }
 
 fn costs(rule: &Section, algorithm: &Algorithm) -> Parsed<Vec<(String, Cost)>> {
-    let mut costs: Vec<(String, Cost)> = Vec::new();
+    let (mut costs, mut priced) = (Vec::new(), BTreeSet::new());
     for entry in rule.optional("costs", Field::entries)?.unwrap_or_default() {
         let pattern =
             parse_path(entry.key).map_err(|fault| entry.key_problem(fault.cause, fault.help))?;
@@ -191,7 +187,7 @@ fn costs(rule: &Section, algorithm: &Algorithm) -> Parsed<Vec<(String, Cost)>> {
                 "lower the cost, or raise the limit",
             ));
         }
-        if costs.iter().any(|known| known.0 == pattern) {
+        if !priced.insert(pattern.clone()) {
             let cause = format!("the path {} has two costs", quoted(&pattern));
             return Err(entry.key_problem(cause, "remove one of the two"));
         }
@@ -215,7 +211,7 @@ fn wording(rule: &Section) -> Parsed<Wording> {
     Ok(Wording {
         status: status.unwrap_or(429),
         message: rule.optional("message", |field| field.parse(parse_message))?,
-        page: rule.optional("page", |field| Ok(PathBuf::from(&*field.text()?)))?,
+        page: rule.optional("page", Field::path)?,
         quota_headers: style.unwrap_or_default(),
     })
 }

@@ -127,7 +127,7 @@ fn parse_upstream(text: &str) -> Result<Upstream, TextError> {
 
 pub(super) fn parse_timeout(text: &str) -> Result<Duration, TextError> {
     match text::parse_duration(text)? {
-        timeout if timeout.is_zero() || timeout > LONGEST_TIMEOUT => Err(TextError::new(
+        timeout if timeout > LONGEST_TIMEOUT => Err(TextError::new(
             format!("{} cannot be a timeout", quoted(text)),
             "write a time above zero and up to 7 days, such as \"30s\"",
         )),

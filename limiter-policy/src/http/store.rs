@@ -57,7 +57,7 @@ pub enum OnFailure {
 impl Store {
     pub(crate) fn read(table: &Field) -> Parsed<Self> {
         let store = table.section(&KEYS)?;
-        let path = |key| store.optional(key, |field| Ok(PathBuf::from(&*field.text()?)));
+        let path = |key| store.optional(key, Field::path);
         let urls = store.each("url", |field| field.parse(parse_url))?;
         let url_file = path("url_file")?;
         if urls.is_empty() == url_file.is_none() {

@@ -1,18 +1,19 @@
 //! HTTP rules in words, and what is valid in them but probably not meant.
 
-use limiter_common::rate::{Rate, Unit};
-
 use super::{
     Algorithm, ClientAddress, Escalation, HttpRule, KeyLists, KeySource, Queue, Room, Shed, Store,
 };
-use crate::describe::{amount_in_words, per_in_words, sources_in_words};
+use crate::describe::{per_in_words, sources_in_words, worst_instant};
 use crate::text::{counted, printable, series};
-use crate::{Mode, Per, Policy, Warning, rate_in_words};
+use crate::{Mode, Policy, Warning, rate_in_words};
 
 impl HttpRule {
     /// Who may send how many of which requests, and what happens to the rest.
     pub fn in_words(&self) -> String {
         let who = match &self.key {
+            Some(key) if matches!(&self.matching.keys[..], [listed] if listed.source == *key) => {
+                format!("Each key in {key}")
+            }
             Some(key) => format!("Each key in {key} (or address, without one)"),
             None => per_in_words(self.per),
         };
@@ -82,28 +83,14 @@ impl HttpRule {
 
     /// What lands when `callers` rested callers arrive together.
     pub fn worst_instant(&self, callers: u64) -> String {
-        let (count, who) = match (&self.key, self.per) {
-            (Some(_), _) => (callers, format!("from {}", counted(callers, "key"))),
-            (_, Per::Address(_)) => (callers, format!("from {}", counted(callers, "address"))),
-            (_, Per::Subnet(_)) => (callers, format!("from {}", counted(callers, "subnet"))),
-            (_, Per::Total) => (1, "however many callers there are".to_owned()),
-        };
+        let owner = self.key.as_ref().map(|_| "key").or(self.per.owner());
         let (windows, when) = match self.algorithm {
             Algorithm::FixedWindow(_) => (2, " as one window turns into the next"),
             _ => (1, ""),
         };
-        let at_once = u128::from(self.algorithm.at_once()) * u128::from(count) * windows;
-        let rate = self.algorithm.rate();
-        let sustained = Rate::new(
-            rate.amount().saturating_mul(count),
-            Unit::Events,
-            rate.period(),
-        );
-        format!(
-            "{} at once{when}, {who}, then {}.",
-            amount_in_words(at_once, Unit::Events, "request"),
-            rate_in_words(sustained.unwrap_or(rate))
-        )
+        let each = self.algorithm.at_once() * windows;
+        let buckets = owner.map(|owner| (callers, owner));
+        worst_instant((each, "request", when), self.algorithm.rate(), buckets)
     }
 }
 

@@ -39,11 +39,33 @@ impl KeyList {
 
     /// Adds lines of `key [customer]`. No fault quotes its line, which holds a secret.
     pub(super) fn read(&mut self, text: &str, quota: &mut Quota) -> Result<(), BadLine> {
+        let (mut has_keys, mut has_header) = (false, false);
         for line in lines(text) {
             let entry = parse_line(line.text).map_err(|fault| line.fault(fault))?;
             let Some((key, customer)) = entry else {
                 continue;
             };
+            // No heading or title may become a key, which anyone could guess.
+            let is_header = heads_keys(key) || key.eq_ignore_ascii_case("api");
+            let heads_another_column = || {
+                !key.contains(|c: char| c.is_ascii_digit())
+                    && customer.is_some_and(|rest| rest.split(SEPARATORS).any(heads_keys))
+            };
+            let is_misplaced = match has_keys {
+                true => is_header,
+                false => !is_header && heads_another_column(),
+            };
+            if is_misplaced && !has_header {
+                return Err(line.fault(TextError::new(
+                    "this looks like a header, and what stands before its keys would count as keys",
+                    "put the keys in the first column, and start each line of a title with `#`",
+                )));
+            }
+            if is_header {
+                has_header = true;
+                continue;
+            }
+            has_keys = true;
             let earlier = self
                 .customers
                 .insert(digest(key.as_bytes()), customer.map(Box::from));
@@ -70,12 +92,32 @@ fn digest(key: &[u8]) -> [u8; 16] {
     std::array::from_fn(|index| whole[index])
 }
 
+/// Whether `word` is a usual name for a column of keys.
+fn heads_keys(word: &str) -> bool {
+    const NAMES: [&str; 10] = [
+        "key",
+        "keys",
+        "token",
+        "tokens",
+        "apikey",
+        "api_key",
+        "api-key",
+        "x-api-key",
+        "api_token",
+        "access_token",
+    ];
+    let word = word.trim_matches('"');
+    NAMES.iter().any(|name| name.eq_ignore_ascii_case(word))
+}
+
 fn parse_line(line: &str) -> Result<Option<(&str, Option<&str>)>, TextError> {
     let line = line.trim();
-    if line.starts_with(['#', ';']) {
+    // Spreadsheets name their separator in a line of `sep=;`.
+    if line.starts_with(['#', ';']) || line.starts_with("sep=") {
         return Ok(None);
     }
-    if line.starts_with(['<', '{', '[']) || line.contains(['\0', char::REPLACEMENT_CHARACTER]) {
+    if line.starts_with(['<', '{', '[', '`']) || line.contains(['\0', char::REPLACEMENT_CHARACTER])
+    {
         return Err(TextError::new(
             "this is not a line of `key [customer]`",
             "save the file as plain UTF-8 text, with one key a line",
@@ -87,14 +129,13 @@ fn parse_line(line: &str) -> Result<Option<(&str, Option<&str>)>, TextError> {
             .ok_or_else(|| TextError::new("the key's quote is never closed", "close it"))?,
         None => line.split_once(SEPARATORS).unwrap_or((line, "")),
     };
-    let is_one_of = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(key));
-    // A column's heading must not become a key that anyone could guess.
-    if is_one_of(&[
-        "", "key", "keys", "token", "apikey", "api_key", "api-key", "api",
-    ]) {
+    if key.is_empty() {
         return Ok(None);
     }
-    if is_one_of(&["bearer", "basic"]) {
+    if ["bearer", "basic"]
+        .iter()
+        .any(|it| it.eq_ignore_ascii_case(key))
+    {
         return Err(TextError::new(
             "this key has a space in it",
             "put the whole key in double quotes",

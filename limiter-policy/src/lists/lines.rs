@@ -7,7 +7,9 @@ use ipnet::IpNet;
 
 use super::record::{Record, Role, resembles_address};
 use super::{BadLine, Sink};
-use crate::text::{Line, TextError, lines, parse_plain_v4, parse_range, quoted};
+use crate::text::{
+    Line, TextError, format_count, format_size, lines, parse_plain_v4, parse_range, quoted,
+};
 
 /// A space comes last, and separates only an entry from the remarks after it.
 const DELIMITERS: [u8; 5] = *b",;\t| ";
@@ -215,8 +217,10 @@ impl Table {
             self.readers = DELIMITERS.map(reader).into();
             (self.bytes, self.ends) = (vec![0; LONGEST_ROW], vec![0; MOST_COLUMNS]);
         }
+        let mut overflows = false;
         for index in 0..self.readers.len() {
             let Some(taken) = self.read_cells(index, line.onward) else {
+                overflows = true;
                 continue;
             };
             let is_space = self.readers[index].0 == b' ';
@@ -251,6 +255,16 @@ impl Table {
                     .count();
             }
             return Ok(Some(taken));
+        }
+        if overflows {
+            let (bytes, cells) = (
+                format_size(LONGEST_ROW as u64),
+                format_count(MOST_COLUMNS as u64),
+            );
+            return Err(line.fault(TextError::new(
+                format!("this row passes the limit of {bytes} or {cells} cells"),
+                "put one entry on each line, and close any open quote",
+            )));
         }
         Ok(None)
     }

@@ -80,7 +80,8 @@ struct List {
 enum Content {
     Addresses(AddressSet),
     Keys(Arc<KeyList>),
-    Page(String),
+    /// A page, or a file of the store's.
+    Text(String),
 }
 
 impl Lists {
@@ -162,7 +163,7 @@ impl Lists {
 
     fn text(&self, key: &str) -> Option<&str> {
         match &self.lists.get(key)?.content {
-            Content::Page(text) => Some(text),
+            Content::Text(text) => Some(text),
             _ => None,
         }
     }
@@ -178,7 +179,7 @@ impl Lists {
     pub fn counts(&self) -> impl Iterator<Item = (&str, usize)> {
         self.lists
             .iter()
-            .filter(|(_, list)| !matches!(list.content, Content::Page(_)))
+            .filter(|(_, list)| !matches!(list.content, Content::Text(_)))
             .map(|(name, list)| (name.as_str(), list.entries))
     }
 
@@ -198,6 +199,13 @@ pub fn base_dir(policy_path: &Path) -> &Path {
 }
 
 impl List {
+    fn of_text(text: String) -> Self {
+        Self {
+            entries: 0,
+            content: Content::Text(text),
+        }
+    }
+
     fn load(
         name: &str,
         source: &ListSource,

@@ -6,10 +6,10 @@ use std::path::Path;
 
 use url::Url;
 
-use super::{Content, List, ListError, Lists, page};
+use super::{List, ListError, Lists};
 use crate::http::Store;
 use crate::http::store::parse_url;
-use crate::text;
+use crate::{file, text};
 
 /// No list's name has a space in it.
 const URLS: &str = "url of the store";
@@ -32,12 +32,9 @@ pub(super) fn load(key: &str, path: &Path) -> Result<List, ListError> {
         } else if !text.contains("-----BEGIN CERTIFICATE-----") {
             return Err(io::Error::other("it holds no certificate in PEM form"));
         }
-        Ok(List {
-            entries: 0,
-            content: Content::Page(text),
-        })
+        Ok(List::of_text(text))
     };
-    let loaded = page::read_text(path, LARGEST_FILE).and_then(vet);
+    let loaded = file::read_text(path, LARGEST_FILE).and_then(vet);
     loaded.map_err(|source| ListError::Store {
         path: path.to_owned(),
         source,

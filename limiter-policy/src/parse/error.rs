@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
-use crate::text::TextError;
+use crate::text::{TextError, lines};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PolicyError {
@@ -34,7 +34,7 @@ impl Problem {
             span: error.span().unwrap_or_default(),
             fault: TextError::new(
                 format!("the policy is not valid TOML: {}", error.message()),
-                "write each setting once, as `key = value`, with text in plain quotes: rate = \"10/s\"",
+                "write each setting once, as `key = value`, with plain spaces, and text in plain quotes: rate = \"10/s\"",
             ),
         }
     }
@@ -43,7 +43,7 @@ impl Problem {
         let span =
             text.floor_char_boundary(self.span.start)..text.ceil_char_boundary(self.span.end);
         let line = text[..span.start].matches('\n').count() + 1;
-        let snippet = Snippet::source(text)
+        let snippet = Snippet::source(without_passwords(text))
             .path(path.to_string_lossy())
             .annotation(AnnotationKind::Primary.span(span));
         // The caller prints its own "error:".
@@ -52,11 +52,28 @@ impl Problem {
             .primary_title(&self.fault.cause)
             .element(snippet)
             .element(Level::HELP.with_name("try").message(&self.fault.help));
-        let report = Renderer::plain().render(&[group]);
+        // The renderer replaces only the control characters of ASCII.
+        let report = Renderer::plain()
+            .render(&[group])
+            .replace(|c| matches!(c, '\u{80}'..='\u{9f}'), "\u{fffd}");
         PolicyError::Invalid {
             line,
             fault: self.fault,
             report,
         }
     }
+}
+
+/// Stars out what lies between each line's `://` and its last `@`. No byte moves.
+fn without_passwords(text: &str) -> String {
+    let mut shown = text.to_owned();
+    for line in lines(text) {
+        if let Some(scheme) = line.text.find("://")
+            && let Some(length) = line.text[scheme + 3..].rfind('@')
+        {
+            let start = text.len() - line.onward.len() + scheme + 3;
+            shown.replace_range(start..start + length, &"*".repeat(length));
+        }
+    }
+    shown
 }

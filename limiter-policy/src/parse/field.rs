@@ -3,11 +3,12 @@
 use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::ops::{Range, RangeInclusive};
+use std::path::PathBuf;
 
 use toml_edit::{Item, TableLike, Value};
 
 use super::Problem;
-use crate::text::{self, TextError, quoted};
+use crate::text::{self, TextError, format_count, quoted};
 
 pub(crate) type Parsed<T> = Result<T, Problem>;
 
@@ -105,6 +106,10 @@ impl<'a> Field<'a> {
                 ),
             )
         })
+    }
+
+    pub fn path(&self) -> Parsed<PathBuf> {
+        Ok(PathBuf::from(&*self.text()?))
     }
 
     pub fn socket_address(&self) -> Parsed<SocketAddr> {
@@ -237,6 +242,32 @@ impl<'a> Section<'a> {
         Ok(self
             .optional(key, |field| field.each(read))?
             .unwrap_or_default())
+    }
+
+    /// Refuses an empty array under any of these keys.
+    pub fn not_empty(&self, keys: &[&str]) -> Parsed<()> {
+        let mut fields = keys.iter().filter_map(|key| self.get(key));
+        fields.try_for_each(|field| field.not_empty().map(drop))
+    }
+
+    /// Refuses more than `most` elements under `key`.
+    pub fn at_most(&self, key: &str, most: usize, help: &str) -> Parsed<()> {
+        let elements = self.get(key).map(Field::elements).unwrap_or_default();
+        elements.get(most).map_or(Ok(()), |extra| {
+            let [count, most] = [elements.len(), most].map(|it| format_count(it as u64));
+            let cause = format!("`{key}` has {count} entries, and the most is {most}");
+            Err(extra.problem(cause, help))
+        })
+    }
+
+    /// Up to `most` ports and ranges of ports.
+    pub fn ports(&self, key: &str, most: usize) -> Parsed<Vec<RangeInclusive<u16>>> {
+        self.at_most(
+            key,
+            most,
+            "join neighbours into a range, as in \"8000-8099\"",
+        )?;
+        self.each(key, |field| field.parse(text::parse_ports))
     }
 
     /// A fault in the table as a whole.

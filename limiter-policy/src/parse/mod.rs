@@ -7,18 +7,22 @@ pub(crate) mod rule;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub use error::PolicyError;
 pub(crate) use error::Problem;
 pub(crate) use field::{Field, Parsed, Section};
-use rule::Scope;
+use rule::{Scope, Written};
 
 use crate::text::{self, quoted};
 use crate::{Interface, ListSource, Metrics, Policy, XdpMode, file, http};
 
-const LARGEST_POLICY: u64 = 16_000_000;
+/// Parsing takes up to two hundred times as much memory.
+const LARGEST_POLICY: u64 = 5_000_000;
+/// One for every VLAN.
+const MOST_INTERFACES: usize = 4096;
+const MOST_ROOMS: usize = 1000;
+const MOST_FILES_A_LIST: usize = 1000;
 /// The kernel's `IFNAMSIZ`, less its terminator.
 const LONGEST_INTERFACE_NAME: usize = 15;
 
@@ -49,12 +53,10 @@ impl Policy {
 
     /// The policy file's text.
     pub fn read_text(path: &Path) -> Result<String, PolicyError> {
-        file::read(path, LARGEST_POLICY)
-            .and_then(|bytes| io::read_to_string(bytes.as_slice()))
-            .map_err(|source| PolicyError::Read {
-                path: path.to_owned(),
-                source,
-            })
+        file::read_text(path, LARGEST_POLICY).map_err(|source| PolicyError::Read {
+            path: path.to_owned(),
+            source,
+        })
     }
 
     /// Validates `text` and reads no file. `path` only names it in an error.
@@ -68,9 +70,13 @@ impl Policy {
 
 fn policy(document: &Field) -> Parsed<Policy> {
     let root = document.section(TOP_KEYS)?;
-    let lists = root.optional("lists", lists)?.unwrap_or_default();
+    root.at_most("room", MOST_ROOMS, "give one room several `paths`")?;
+    let written = Written::default();
+    let lists = root.optional("lists", |table| lists(table, &written))?;
+    let lists = lists.unwrap_or_default();
     let mut scope = Scope {
         lists: &lists,
+        written,
         unused_lists: RefCell::new(lists.keys().cloned().collect()),
         mode: root.optional("mode", rule::mode)?.unwrap_or_default(),
         rule_names: BTreeSet::new(),
@@ -96,6 +102,11 @@ fn policy(document: &Field) -> Parsed<Policy> {
 }
 
 fn interfaces(root: &Section) -> Parsed<Vec<Interface>> {
+    root.at_most(
+        "interfaces",
+        MOST_INTERFACES,
+        "name the interfaces under them",
+    )?;
     let mut names = BTreeSet::new();
     let mut interfaces = root.each("interfaces", |field| {
         let name = field.text()?.into_owned();
@@ -136,25 +147,28 @@ fn interfaces(root: &Section) -> Parsed<Vec<Interface>> {
     Ok(interfaces)
 }
 
-fn lists(table: &Field) -> Parsed<BTreeMap<String, ListSource>> {
+fn lists(table: &Field, written: &Written) -> Parsed<BTreeMap<String, ListSource>> {
     let named = |entry: &Field| {
         let name = rule::parse_name(entry.key)
             .map_err(|fault| entry.key_problem(fault.cause, fault.help))?;
-        Ok((name, list(entry)?))
+        Ok((name, list(entry, written)?))
     };
     table.entries()?.iter().map(named).collect()
 }
 
-fn list(entry: &Field) -> Parsed<ListSource> {
+fn list(entry: &Field, written: &Written) -> Parsed<ListSource> {
     let list = entry.section(&["addresses", "files", "key_files"])?;
-    let paths = |key| list.each(key, |field| Ok(PathBuf::from(&*field.text()?)));
+    let paths = |key| {
+        list.at_most(key, MOST_FILES_A_LIST, "join the files")?;
+        list.each(key, Field::path)
+    };
     match (
         list.get("addresses").or(list.get("files")),
         list.get("key_files"),
     ) {
         (Some(_), None) => Ok(ListSource::Addresses {
             prefixes: list
-                .each("addresses", |field| field.parse(text::parse_prefixes))?
+                .each("addresses", |field| written.prefixes(field))?
                 .concat(),
             files: paths("files")?,
         }),

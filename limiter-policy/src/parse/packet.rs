@@ -3,37 +3,26 @@
 use std::collections::BTreeSet;
 
 use limiter_common::reply::Action;
+use limiter_common::rules::MAX_RULES;
 use limiter_common::traffic::Traffic;
 
 use super::rule::{self, RULE_KEYS, Scope};
 use super::{Field, Parsed, Section};
-use crate::{MAX_PACKET_RULES, PacketRule, Per, text};
+use crate::{PacketRule, Per};
 
 const PACKET_KEYS: [&str; 5] = ["traffic", "ports", "except_ports", "source_ports", "action"];
+const MOST_PORT_RANGES: usize = 10_000;
 
 pub(super) fn rules(root: &Section, scope: &mut Scope) -> Parsed<Vec<PacketRule>> {
-    let tables = root.get("packet").map(Field::elements).unwrap_or_default();
-    if let Some(extra) = tables.get(MAX_PACKET_RULES) {
-        return Err(extra.problem(
-            format!(
-                "there are {} packet rules, and the most is {MAX_PACKET_RULES}",
-                tables.len()
-            ),
-            "merge rules that differ only in their ports or addresses",
-        ));
-    }
-    tables
-        .iter()
-        .map(|table| packet_rule(table, scope))
-        .collect()
+    let help = "merge rules that differ only in their ports or addresses";
+    root.at_most("packet", MAX_RULES, help)?;
+    root.each("packet", |table| packet_rule(table, scope))
 }
 
 fn packet_rule(table: &Field, scope: &mut Scope) -> Parsed<PacketRule> {
     let rule = table.section(&[&RULE_KEYS[..], &PACKET_KEYS].concat())?;
-    for key in ["traffic", "ports", "source_ports"] {
-        rule.get(key).map(Field::not_empty).transpose()?;
-    }
-    let ports = |key| rule.each(key, |field| field.parse(text::parse_ports));
+    rule.not_empty(&["traffic", "ports", "source_ports"])?;
+    let ports = |key| rule.ports(key, MOST_PORT_RANGES);
     let mut parsed = PacketRule {
         name: scope.name(&rule)?,
         mode: scope.mode(&rule)?,

@@ -1,13 +1,15 @@
 //! The keys that rules of both tiers share.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 
+use ipnet::IpNet;
 use limiter_common::bucket::{Pace, PaceError};
 use limiter_common::rate::Unit;
+use limiter_common::rules::MAX_NAME_BYTES;
 
 use super::{Field, Parsed, Section};
-use crate::text::{self, quoted};
+use crate::text::{self, format_count, quoted};
 use crate::{Addresses, Limit, ListSource, MAX_CALLERS, Mode, Per, Prefix};
 
 /// The keys of every rule.
@@ -15,13 +17,33 @@ pub(crate) const RULE_KEYS: [&str; 9] = [
     "name", "rate", "burst", "per", "prefix", "callers", "from", "except", "mode",
 ];
 
-const LONGEST_NAME: usize = 64;
+const MOST_WRITTEN_PREFIXES: usize = 1_000_000;
 /// A full-size Ethernet frame. A smaller bucket could never admit one.
 const LEAST_BYTE_BURST: u64 = 1514;
+
+/// Counts the prefixes in the policy's own text, where one short range can stand for hundreds.
+#[derive(Default)]
+pub(crate) struct Written(Cell<usize>);
+
+impl Written {
+    pub fn prefixes(&self, field: &Field) -> Parsed<Vec<IpNet>> {
+        let prefixes = field.parse(text::parse_prefixes)?;
+        self.0.update(|count| count + prefixes.len());
+        if self.0.get() > MOST_WRITTEN_PREFIXES {
+            let most = format_count(MOST_WRITTEN_PREFIXES as u64);
+            return Err(field.problem(
+                format!("the policy passes the limit of {most} prefixes here"),
+                "move addresses to a file, and name it under [lists]",
+            ));
+        }
+        Ok(prefixes)
+    }
+}
 
 /// What a rule needs to know of the policy around it.
 pub(crate) struct Scope<'a> {
     pub lists: &'a BTreeMap<String, ListSource>,
+    pub written: Written,
     pub unused_lists: RefCell<BTreeSet<String>>,
     pub mode: Mode,
     pub rule_names: BTreeSet<String>,
@@ -48,15 +70,17 @@ impl Scope<'_> {
 
     /// The addresses and `@lists` under `key`; none if it is missing.
     pub fn addresses(&self, section: &Section, key: &str) -> Parsed<Addresses> {
-        let mut addresses = Addresses::default();
+        let (mut addresses, mut named) = (Addresses::default(), BTreeSet::new());
         section.each(key, |element| {
             let word = element.text()?;
             if word.trim().starts_with('@') || self.lists.contains_key(word.trim()) {
-                addresses.lists.push(self.list(element, false)?);
+                let name = self.list(element, false)?;
+                // Each mention would be one more copy of the list.
+                if named.insert(name.clone()) {
+                    addresses.lists.push(name);
+                }
             } else {
-                addresses
-                    .prefixes
-                    .extend(element.parse(text::parse_prefixes)?);
+                addresses.prefixes.extend(self.written.prefixes(element)?);
             }
             Ok(())
         })?;
@@ -106,14 +130,14 @@ impl Scope<'_> {
 /// Names of rules and lists go into headers, metrics and command lines, so they are kept plain.
 pub(crate) fn parse_name(name: &str) -> Result<String, text::TextError> {
     let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
-    if name.len() > LONGEST_NAME
+    if name.len() > MAX_NAME_BYTES
         || !name.starts_with(|c: char| c.is_ascii_alphanumeric())
         || !name.chars().all(plain)
     {
         return Err(text::TextError::new(
             format!("{} cannot be a name", quoted(name)),
             format!(
-                "use up to {LONGEST_NAME} letters, digits, `-`, `_` and `.`, starting with a letter or digit"
+                "use up to {MAX_NAME_BYTES} letters, digits, `-`, `_` and `.`, starting with a letter or digit"
             ),
         ));
     }

@@ -82,8 +82,9 @@ pub fn counted(count: impl Into<u128>, noun: &str) -> String {
     format!("{} {noun}{ending}", format_count(count))
 }
 
-/// Names the known word nearest to a mistaken one, or else all of them.
+/// Names the known word nearest to a mistaken one, or else the first of them.
 pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    const SHOWN: usize = 40;
     let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
     let known: Vec<&str> = known.into_iter().collect();
     let likeness = |name: &str| strsim::jaro_winkler(&word, name);
@@ -94,7 +95,7 @@ pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
         Some(name) if likeness(name) > 0.8 => format!("did you mean `{name}`?"),
         _ => format!(
             "use {}",
-            series(known.iter().map(|name| quoted(name)), "or")
+            series(known.iter().take(SHOWN).map(|name| quoted(name)), "or")
         ),
     }
 }

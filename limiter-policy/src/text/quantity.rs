@@ -104,8 +104,11 @@ pub fn parse_rate(text: &str) -> Result<Rate, TextError> {
         TextError::new(format!("the rate {} {cause}", quoted(text)), help)
     };
     let Some((amount, period)) = text.split_once('/') else {
+        let amount: String = text.split_whitespace().collect();
         let help = match parse_amount(text, EXAMPLE) {
-            Ok(_) => &format!("write \"{text}/s\", \"{text}/min\", \"{text}/h\" or \"{text}/day\""),
+            Ok(_) => &format!(
+                "write \"{amount}/s\", \"{amount}/min\", \"{amount}/h\" or \"{amount}/day\""
+            ),
             Err(_) => EXAMPLE,
         };
         return Err(bad("has no unit of time", help));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use limiter_policy::text::{counted, series};
-use limiter_policy::{Lists, Policy, RuleSummary, Warning, base_dir};
+use limiter_policy::{Lists, Policy, RuleSummary, Warning, base_dir, compile};
 use serde::Serialize;
 
 use crate::paths::Paths;
@@ -87,6 +87,7 @@ impl Args {
             &policy,
             self.base_dir.as_deref().unwrap_or(base_dir(config)),
         )?;
+        compile::check(&policy, &lists)?;
         Ok((policy, lists))
     }
 }
