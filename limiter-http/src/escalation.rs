@@ -16,8 +16,8 @@ use limiter_policy::http::{Algorithm, HttpRule};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Caller, Counters, Decision, Engine, Format, Limiter, Moment, Notice, RequestView, Verdict,
-    locked,
+    Caller, Claim, Counters, Decision, Engine, Format, Limiter, Moment, Notice, RequestView,
+    Verdict, locked,
 };
 
 /// The most offences that wait to be taken. One that finds no room is reported at its next refusal.
@@ -71,6 +71,34 @@ impl Refusals {
     }
 }
 
+impl Engine {
+    /// Counts a refused claim against the client, and gives the caller if that has earned a ban.
+    #[inline]
+    pub fn offender(
+        &self,
+        claim: &Claim,
+        request: &impl RequestView,
+        at: Moment,
+    ) -> Option<Caller> {
+        if claim.verdict != Verdict::Refused {
+            return None;
+        }
+        let refusals = self.rules()[claim.rule].refusals.as_ref()?;
+        let is_direct = self.trust().is_direct(request);
+        is_direct.then(|| refusals.add(request.client(), at))?
+    }
+
+    /// Clears every rule's count of refusals for these addresses.
+    pub fn forget_refusals(&self, addresses: impl Iterator<Item = IpAddr> + Clone) {
+        for refusals in self.rules().iter().filter_map(|it| it.refusals.as_ref()) {
+            for address in addresses.clone() {
+                let caller = Caller::of_address(address, refusals.prefix);
+                refusals.counters.forget(caller);
+            }
+        }
+    }
+}
+
 /// The offences that have not been taken yet.
 #[derive(Default)]
 pub(crate) struct Docket(Mutex<HashMap<Caller, Offence>>);
@@ -85,17 +113,10 @@ impl Docket {
         decision: &Decision,
         at: Moment,
     ) {
-        for claim in decision
-            .claims
-            .iter()
-            .filter(|it| it.verdict == Verdict::Refused)
-        {
-            let rule = &engine.rules()[claim.rule];
-            if let Some(refusals) = &rule.refusals
-                && engine.trust().is_direct(request)
-                && let Some(caller) = refusals.add(request.client(), at)
-            {
-                self.file(caller, request.client(), &rule.spec().name);
+        for claim in &decision.claims {
+            if let Some(caller) = engine.offender(claim, request, at) {
+                let rule = &engine.rules()[claim.rule].spec().name;
+                self.file(caller, request.client(), rule);
             }
         }
     }
@@ -162,12 +183,7 @@ impl Bans {
     /// A ban settles the refusals that earned it, so that its end is a fresh start.
     pub(crate) fn settle(&self, engine: &Engine, docket: &Docket) {
         locked(&docket.0).retain(|_, it| self.on(it.address).is_none());
-        for refusals in engine.rules().iter().filter_map(|it| it.refusals.as_ref()) {
-            for prefix in self.by_prefix.keys() {
-                let caller = Caller::of_address(prefix.addr(), refusals.prefix);
-                refusals.counters.forget(caller);
-            }
-        }
+        engine.forget_refusals(self.by_prefix.keys().map(IpNet::addr));
     }
 
     /// For a request that XDP let by: on a connection older than the ban, or on another port.

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::Base;
 use crate::history::{History, Memo};
-use crate::replay::requests::{View, enforcing, is_limited};
+use crate::replay::judge::Judge;
 use crate::survey::kinds::{crawler_name, static_kind};
 
 const RULE: &str = "[[http]]\nname = \"usual\"\nrate = \"10/s\"\nburst = 10";
@@ -33,26 +33,26 @@ impl UsualGuess {
             http,
             ..base.policy.clone()
         };
-        let (all, pages) = (
-            enforcing(&policy, &base.lists)?,
-            enforcing(&policy, &base.lists)?,
+        let (mut all, mut pages) = (
+            Judge::new(&policy, &base.lists)?,
+            Judge::new(&policy, &base.lists)?,
         );
         let (mut guess, mut callers) = (Self::default(), HashSet::default());
-        let (mut decision, mut agents) = (Decision::default(), Memo::default());
+        let mut agents = Memo::default();
+        let is_limited = |decision: &Decision| decision.refusing().is_some();
         history.each_request(&ProgressBar::hidden(), |time, logged| {
-            let view = View::new(logged, all.trust());
+            let view = all.view(logged);
             let crawler = agents.get(logged.agent, |agent| crawler_name(agent).is_some());
             guess.crawler_requests += u64::from(crawler);
-            if is_limited(&all, &view, time, &mut decision) {
+            if all.decide(&view, time, is_limited) {
                 guess.refused += 1;
                 guess.crawler_requests_refused += u64::from(crawler);
                 callers.insert(Caller::of_address(view.client(), Prefix::ADDRESS));
             }
-            if static_kind(logged.target).is_none()
-                && is_limited(&pages, &view, time, &mut decision)
-            {
+            if static_kind(logged.target).is_none() && pages.decide(&view, time, is_limited) {
                 guess.refused_without_static_paths += 1;
             }
+            Ok(())
         })?;
         guess.callers_refused = callers.len() as u64;
         Ok((!history.requests.is_empty()).then_some(guess))

@@ -21,13 +21,15 @@ use serde::Serialize;
 
 use crate::document::percent;
 use crate::history::{History, Memo, SECOND, both, progress, timestamp};
+use crate::replay::judge::Judge;
 use crate::replay::packets::{Host, each_verdict};
-use crate::replay::requests::{self, View};
 use crate::replay::{Input, Replay, top};
 use crate::survey::kinds::static_kind;
 use crate::survey::{Crowd, Stream, Survey, Surveyor};
 
 const DAY: Duration = Duration::from_secs(86_400);
+/// Each takes most of a kilobyte, and a spoofed flood has millions.
+const MOST_CALLERS: usize = 250_000;
 
 /// The user's policy, or an empty one. It says who the client is, and who is never limited.
 #[derive(Default)]
@@ -173,16 +175,21 @@ fn survey(history: &History, host: &Host, base: &Base) -> Result<Survey> {
         http: Vec::new(),
         ..base.policy.clone()
     };
-    let engine = requests::enforcing(&no_rules, &base.lists)?;
+    let judge = Judge::new(&no_rules, &base.lists)?;
     let (mut surveyor, mut agents) = (Surveyor::default(), Memo::default());
+    let mut survey = Survey::default();
     history.each_request(&progress, |time, logged| {
-        let client = View::new(logged, engine.trust()).client();
-        if engine.listing(client) == Listing::Unlisted {
+        let client = judge.view(logged).client();
+        if judge.engine().listing(client) == Listing::Unlisted {
             let crawler = agents.get(logged.agent, |agent| surveyor.crawler(agent));
             surveyor.request(time, client, 1, static_kind(logged.target), crawler);
         }
+        if surveyor.make_room(&mut survey, MOST_CALLERS) {
+            agents = Memo::default();
+        }
+        Ok(())
     })?;
-    let mut survey = surveyor.take(0);
+    survey.merge(surveyor.take(0));
     if !history.packets.is_empty() {
         each_verdict(
             history,
@@ -197,6 +204,8 @@ fn survey(history: &History, host: &Host, base: &Base) -> Result<Survey> {
                     verdict.traffic,
                     verdict.reason,
                 );
+                surveyor.make_room(&mut survey, MOST_CALLERS);
+                Ok(())
             },
         )?;
         survey.merge(surveyor.take(0));

@@ -129,11 +129,12 @@ impl Rule {
 /// traffic keeps its name and its other keys, and takes the new numbers. The rest stay as they are.
 pub fn with_rules(text: &str, policy: &Policy, rules: &mut [Rule]) -> Result<String> {
     let mut text = text.to_owned();
-    let mut taken: Vec<String> = policy
-        .summaries(1)
-        .into_iter()
-        .map(|rule| rule.name)
-        .collect();
+    let packet = policy.packet.iter().map(|it| &it.name);
+    let (http, rooms) = (
+        policy.http.iter().map(|it| &it.name),
+        policy.rooms.iter().map(|it| &it.name),
+    );
+    let mut taken: Vec<String> = packet.chain(http).chain(rooms).cloned().collect();
     for rule in rules {
         let http = policy
             .http

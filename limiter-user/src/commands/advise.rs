@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use limiter_policy::text::{counted, format_duration, parse_duration};
-use limiter_policy::{Lists, Policy, PolicyError, base_dir};
+use limiter_policy::{Policy, PolicyError};
 
 use super::report;
 use crate::advise::{Advice, Base};
@@ -16,7 +16,7 @@ use crate::daemon::control::{self, Request};
 use crate::history::{History, Options};
 use crate::observations::Archive;
 use crate::paths::Paths;
-use crate::replay::requests::wanted_headers;
+use crate::replay::{load_lists, wanted_headers};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -125,7 +125,7 @@ fn base(config: &Path) -> Result<Base> {
         text => text?,
     };
     let policy = Policy::parse(&text, config)?;
-    let lists = Lists::load(&policy, base_dir(config))?;
+    let lists = load_lists(&policy, config)?;
     Ok(Base {
         text,
         policy,

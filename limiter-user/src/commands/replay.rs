@@ -4,13 +4,12 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use limiter_policy::{Lists, Policy, base_dir};
+use limiter_policy::Policy;
 
 use super::report;
 use crate::history::{History, Options};
 use crate::paths::Paths;
-use crate::replay::Replay;
-use crate::replay::requests::wanted_headers;
+use crate::replay::{Replay, load_lists, wanted_headers};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,7 +26,7 @@ pub struct Args {
 impl Args {
     pub fn run(self, paths: &Paths) -> Result<()> {
         let policy = Policy::load(&paths.config)?;
-        let lists = Lists::load(&policy, base_dir(&paths.config))?;
+        let lists = load_lists(&policy, &paths.config)?;
         let history = History::read(&self.files, self.reading, wanted_headers(&policy))?;
         let replay = Replay::run(&history, &policy, &lists)?;
         if self.json {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use limiter_common::packet;
 use pcap_file::DataLink;
 use pcap_file::pcap::PcapReader;
@@ -20,6 +20,7 @@ const RUN_BYTES: usize = 2 << 20;
 const PAYLOAD_KEPT: usize = 96;
 /// Above what segmentation offload makes.
 const LONGEST_FRAME: usize = 1 << 20;
+const MOST_INTERFACES: usize = 65_536;
 /// The direction bits of a pcapng packet's flags, and a cooked header's packet type.
 const FLAGS_INBOUND: u32 = 1;
 const FLAGS_OUTBOUND: u32 = 2;
@@ -43,14 +44,15 @@ impl Captured<'_> {
     /// Shows `look` the frame at its full length, with zeros for the rest. `blank` holds only
     /// zeros, before and after.
     #[inline]
-    pub fn with_frame(&self, blank: &mut Vec<u8>, look: impl FnOnce(&[u8])) {
+    pub fn with_frame<T>(&self, blank: &mut Vec<u8>, look: impl FnOnce(&[u8]) -> T) -> T {
         let length = (self.length as usize)
             .min(LONGEST_FRAME)
             .max(self.head.len());
         blank.resize(length.max(blank.len()), 0);
         blank[..self.head.len()].copy_from_slice(self.head);
-        look(&blank[..length]);
+        let seen = look(&blank[..length]);
         blank[..self.head.len()].fill(0);
+        seen
     }
 }
 
@@ -108,6 +110,10 @@ fn read_pcap(reader: Reader, collector: &mut Collector) -> Result<Option<anyhow:
             .and_then(|raw| Ok(raw.try_into_pcap_packet(header.ts_resolution, u32::MAX)?));
         match packet {
             Err(error) => return Ok(Some(error)),
+            // What a crash leaves at the end of a file reads as empty packets from 1970.
+            Ok(packet) if packet.orig_len() == 0 && packet.timestamp().is_zero() => {
+                return Ok(Some(anyhow!("zeros stand where a packet should")));
+            }
             Ok(packet) => collector.add(Packet {
                 link: header.datalink,
                 time: packet.timestamp(),
@@ -127,6 +133,10 @@ fn read_pcapng(reader: Reader, collector: &mut Collector) -> Result<Option<anyho
             Ok(read) => read,
             Err(error) => return Ok(Some(error.into())),
         };
+        ensure!(
+            state.interfaces().len() <= MOST_INTERFACES,
+            "it describes more than {MOST_INTERFACES} interfaces\n  try: capture on fewer"
+        );
         let (interface, time, length, data, outbound) = match &block {
             Block::EnhancedPacket(packet) => {
                 let outbound = packet.options.iter().find_map(|option| match option {

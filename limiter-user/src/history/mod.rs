@@ -165,11 +165,10 @@ impl History {
     pub fn each_request(
         &self,
         progress: &ProgressBar,
-        mut visit: impl FnMut(Time, &Logged),
+        mut visit: impl FnMut(Time, &Logged) -> Result<()>,
     ) -> Result<()> {
         each(&self.requests, progress, |time, owner, payload| {
-            visit(time, &Logged::decode(payload, &self.texts, owner)?);
-            Ok(())
+            visit(time, &Logged::decode(payload, &self.texts, owner)?)
         })
     }
 
@@ -177,13 +176,12 @@ impl History {
     pub fn each_packet(
         &self,
         progress: &ProgressBar,
-        mut visit: impl FnMut(Time, &[u8], Option<bool>),
+        mut visit: impl FnMut(Time, &[u8], Option<bool>) -> Result<()>,
     ) -> Result<()> {
         let mut blank = Vec::new();
         each(&self.packets, progress, |time, _, payload| {
             let packet: Captured = postcard::from_bytes(payload)?;
-            packet.with_frame(&mut blank, |frame| visit(time, frame, packet.outbound));
-            Ok(())
+            packet.with_frame(&mut blank, |frame| visit(time, frame, packet.outbound))
         })
     }
 }
@@ -219,13 +217,18 @@ pub fn progress(doing: &'static str, length: Option<u64>) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
-/// Runs each job on a thread of its own.
+/// Runs the jobs at once, the first on this thread.
 fn in_parallel<T: Send>(
-    jobs: impl Iterator<Item = impl FnOnce() -> Result<T> + Send>,
+    mut jobs: impl Iterator<Item = impl FnOnce() -> Result<T> + Send>,
 ) -> Result<Vec<T>> {
     std::thread::scope(|scope| {
+        let first = jobs.next();
         let threads: Vec<_> = jobs.map(|job| scope.spawn(job)).collect();
-        threads.into_iter().map(joined).collect()
+        let first = first.map(|job| job());
+        first
+            .into_iter()
+            .chain(threads.into_iter().map(joined))
+            .collect()
     })
 }
 

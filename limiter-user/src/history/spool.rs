@@ -10,7 +10,7 @@ use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
@@ -105,6 +105,8 @@ enum Place {
 #[derive(Default)]
 pub struct Spool {
     runs: Vec<Run>,
+    added: u64,
+    next_order: usize,
     in_memory: usize,
     file: Option<File>,
     on_disk: u64,
@@ -128,11 +130,13 @@ impl Spool {
                 run.place = Place::Disk(written);
             }
         }
+        self.added += run.records;
+        self.next_order = self.next_order.max(run.order + 1);
         self.runs.push(run);
         Ok(())
     }
 
-    fn spill(&mut self, bytes: &[u8], folder: &std::path::Path) -> Result<Range<u64>> {
+    fn spill(&mut self, bytes: &[u8], folder: &Path) -> Result<Range<u64>> {
         let file = match &mut self.file {
             Some(file) => file,
             none => none.insert(tempfile::tempfile_in(folder)?),
@@ -151,15 +155,11 @@ impl Spool {
 
     /// An `order` that comes after every run so far.
     pub fn next_order(&self) -> usize {
-        self.runs.iter().map(|run| run.order + 1).max().unwrap_or(0)
+        self.next_order
     }
 
     pub fn len(&self) -> u64 {
-        self.added() - self.passed_over
-    }
-
-    fn added(&self) -> u64 {
-        self.runs.iter().map(|run| run.records).sum()
+        self.added - self.passed_over
     }
 
     pub fn is_empty(&self) -> bool {
@@ -185,7 +185,7 @@ impl Spool {
 
     /// Whether most times stop at the second.
     pub fn has_whole_seconds(&self) -> bool {
-        2 * self.runs.iter().map(|run| run.fractions).sum::<u64>() < self.added()
+        2 * self.runs.iter().map(|run| run.fractions).sum::<u64>() < self.added
     }
 
     pub fn seconds(&self) -> Result<Seconds<'_>> {

@@ -1,13 +1,19 @@
 //! Who a policy would have refused, found by running past traffic through the code that enforces.
 
+mod bans;
+mod gaps;
+pub mod judge;
 pub mod packets;
 mod report;
-pub mod requests;
+mod requests;
 mod tally;
 
+use std::path::Path;
+
 use anyhow::Result;
+pub use gaps::wanted_headers;
 use jiff::Timestamp;
-use limiter_policy::{Lists, Policy};
+use limiter_policy::{Lists, Policy, base_dir};
 use packets::Host;
 use serde::Serialize;
 pub use tally::{Outcome, RuleOutcome, top};
@@ -52,6 +58,15 @@ impl Input {
             last: timestamp(last),
         }
     }
+}
+
+/// The policy's lists, without the files of `[store]`: only root may read its password.
+pub fn load_lists(policy: &Policy, config: &Path) -> Result<Lists> {
+    let alone = Policy {
+        store: None,
+        ..policy.clone()
+    };
+    Ok(Lists::load(&alone, base_dir(config))?)
 }
 
 impl Replay {

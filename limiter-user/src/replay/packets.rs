@@ -9,12 +9,14 @@ use foldhash::HashMap;
 use indicatif::ProgressBar;
 use limiter_common::decision::{Reason, Verdict};
 use limiter_common::packet::{Kind, Packet};
+use limiter_common::reply::Action;
 use limiter_http::Caller;
 use limiter_policy::compile::Simulator;
 use limiter_policy::text::series;
 use limiter_policy::{AddressSet, Lists, Mode, Per, Policy, Tier};
 
-use super::tally::{Event, Outcome, Tally};
+use super::tally::{Event, Outcome, RuleOutcome, Tally};
+use crate::document::none_or;
 use crate::history::{History, Time, headers};
 
 /// The addresses whose packets are the host's own, where the capture does not say.
@@ -58,6 +60,7 @@ impl Host {
                 called.received += 1;
                 called.first_called.get_or_insert(number);
             }
+            Ok(())
         })?;
         let busiest = |v4: bool| {
             let family = parts.iter().filter(|(address, _)| address.is_ipv4() == v4);
@@ -85,7 +88,7 @@ pub fn each_verdict(
     host: &Host,
     (policy, lists): (&Policy, &Lists),
     progress: &ProgressBar,
-    mut visit: impl FnMut(Time, &Packet, Verdict),
+    mut visit: impl FnMut(Time, &Packet, Verdict) -> Result<()>,
 ) -> Result<Simulator> {
     let mut policy = Policy {
         mode: Mode::Enforce,
@@ -95,15 +98,18 @@ pub fn each_verdict(
         .packet
         .iter_mut()
         .for_each(|rule| rule.mode = Mode::Enforce);
-    let mut simulator = Simulator::new(&policy, lists)?;
+    let mut simulator = Simulator::new(&policy, lists)?.with_listeners();
     history.each_packet(progress, |time, frame, outbound| {
-        let Some(packet) = headers(frame) else { return };
+        let Some(packet) = headers(frame) else {
+            return Ok(());
+        };
         let now = Duration::from_nanos(time.steady);
         if host.sent(&packet, outbound) {
             simulator.egress(frame, now);
         } else if let Some(verdict) = simulator.ingress(frame, now) {
-            visit(time, &packet, verdict);
+            visit(time, &packet, verdict)?;
         }
+        Ok(())
     })?;
     Ok(simulator)
 }
@@ -120,6 +126,7 @@ pub fn replay(
         policy.packet.iter().map(|rule| &rule.name),
         history.span(),
     );
+    let mut answered = vec![0; policy.packet.len()];
     let simulator = each_verdict(
         history,
         host,
@@ -132,11 +139,6 @@ pub fn replay(
                 agent: "",
                 crawler: false,
             };
-            tally.count(
-                event,
-                !verdict.reason.passes(),
-                verdict.reason == Reason::Denied,
-            );
             if verdict.reason == Reason::Refused {
                 let rule = usize::from(verdict.table_slot);
                 let caller = match policy.packet[rule].per {
@@ -155,12 +157,22 @@ pub fn replay(
                     ),
                     _ => tally.refuse(rule, event, caller, kind),
                 }
+                answered[rule] += u64::from(verdict.is_answered);
             }
+            tally.count(
+                event,
+                !verdict.reason.passes(),
+                verdict.reason == Reason::Denied,
+            )
         },
     )?;
     let mut outcome = tally.finish();
-    for (rule, counts) in outcome.rules.iter_mut().zip(&simulator.counters().rules) {
-        rule.admitted = counts.admitted;
+    for (slot, rule) in outcome.rules.iter_mut().enumerate() {
+        rule.admitted = simulator.counters().rules[slot].admitted;
+        rule.answered = answered[slot];
+        outcome
+            .notes
+            .extend(answers_note(rule, policy.packet[slot].action));
     }
     if !host.guessed.is_empty() {
         outcome.notes.push(format!(
@@ -169,4 +181,20 @@ pub fn replay(
         ));
     }
     Ok(outcome)
+}
+
+fn answers_note(rule: &RuleOutcome, action: Action) -> Option<String> {
+    let answer = match action {
+        Action::Drop => return None,
+        Action::Reject => "a reset",
+        Action::Challenge => "a SYN cookie, with which a real client still connects",
+        Action::Http429 => "a handshake, and then a 429",
+    };
+    (rule.refused > 0).then(|| {
+        format!(
+            "Of the packets that `{}` refused, {} would have got {answer}.",
+            rule.name,
+            none_or(rule.answered)
+        )
+    })
 }

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use limiter_policy::Tier;
 use limiter_policy::text::{counted, format_count, format_duration, series};
 
+use super::bans::Banned;
 use super::tally::{Share, Timeline};
 use super::{Input, Outcome, Replay, RuleOutcome};
 use crate::document::{Document, none_or, percent, span_in_words, time_in_words};
@@ -64,6 +65,13 @@ impl Outcome {
         if self.denied > 0 {
             words += &format!(" `deny` accounts for {}.", format_count(self.denied));
         }
+        if let Some(bans) = &self.bans {
+            words += &format!(
+                " {} would have been banned, which accounts for {}.",
+                counted(bans.callers, "caller"),
+                none_or(bans.refused)
+            );
+        }
         if self.crawler_requests > 0 && self.refused > 0 {
             words += &format!(
                 " Crawlers sent {}, and lost {}.",
@@ -83,6 +91,14 @@ impl Replay {
             .iter()
             .for_each(|tier| document.text(tier.in_words()));
         self.describe_rules(&mut document, |_| true);
+        for rule in self.rules.iter().filter(|rule| rule.waited > 0) {
+            document.text(format!(
+                "Of the requests that `{}` admitted, {} would have waited, for up to {:.3} seconds.",
+                rule.name,
+                format_count(rule.waited),
+                rule.longest_wait_seconds
+            ));
+        }
         if let Some(spread) = self.refused_if_spread {
             document.note(format!(
                 "The log's times stop at the second, which makes requests look more bunched than they were. Spread evenly through their seconds, {} would have been refused.",
@@ -92,6 +108,9 @@ impl Replay {
         self.notes.iter().for_each(|note| document.note(note));
         for rule in self.rules.iter().filter(|rule| rule.refused > 0) {
             describe_refusals(rule, &mut document);
+        }
+        for bans in self.tiers.iter().flat_map(|tier| &tier.bans) {
+            describe_bans(bans, &mut document);
         }
         for tier in self
             .tiers
@@ -153,6 +172,21 @@ fn describe_refusals(rule: &RuleOutcome, document: &mut Document) {
         &["Refused", "User agent"],
         rows(&rule.user_agents, short_agent),
     );
+}
+
+fn describe_bans(bans: &Banned, document: &mut Document) {
+    document.heading("Banned");
+    let rows = bans.most_refused.iter().take(ROWS).map(|it| {
+        let [bans, refused] = [it.bans, it.refused].map(format_count);
+        vec![
+            it.caller.clone(),
+            bans,
+            refused,
+            time_in_words(it.first),
+            it.rule.clone(),
+        ]
+    });
+    document.table(&["Caller", "Bans", "Refused", "First (UTC)", "Rule"], rows);
 }
 
 fn describe_timeline(timeline: &Timeline, document: &mut Document) {

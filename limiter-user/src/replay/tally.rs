@@ -2,20 +2,26 @@
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
+use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use jiff::Timestamp;
 use limiter_http::Caller;
+use limiter_policy::text::format_count;
 use limiter_policy::{Prefix, Tier};
 use serde::Serialize;
 
+use super::bans::Banned;
 use crate::history::{SECOND, timestamp};
 
-const SHOWN: usize = 10;
+pub const SHOWN: usize = 10;
 /// Fewer events than this never make a caller heavy.
 const HEAVY: u64 = 10;
 const LONGEST_TEXT: usize = 200;
 const MOST_PERIODS: u64 = 60;
+/// Each takes about a hundred bytes, and as much again for each rule that refuses it.
+const MOST_CALLERS: usize = 20_000_000;
 
 /// One request or packet.
 #[derive(Clone, Copy)]
@@ -41,6 +47,8 @@ pub struct Outcome {
     pub crawler_requests_refused: u64,
     pub heaviest: Vec<Heavy>,
     pub heavy_never_refused: Vec<Heavy>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bans: Option<Banned>,
     #[serde(skip)]
     pub rules: Vec<RuleOutcome>,
     #[serde(skip)]
@@ -59,7 +67,12 @@ pub struct RuleOutcome {
     pub name: String,
     pub tier: Tier,
     pub admitted: u64,
+    /// Of the admitted, those that queued under `max_wait`.
+    pub waited: u64,
+    pub longest_wait_seconds: f64,
     pub refused: u64,
+    /// Of the refused packets, those that XDP answered.
+    pub answered: u64,
     pub callers_refused: u64,
     /// The most refused.
     pub callers: Vec<Refused>,
@@ -112,6 +125,8 @@ struct Activity {
 struct RuleTally {
     name: String,
     admitted: u64,
+    waited: u64,
+    longest_wait: Duration,
     callers: HashMap<Caller, Spell>,
     timeline: Vec<u64>,
     paths: Commonest,
@@ -148,6 +163,7 @@ impl Tally {
                 crawler_requests_refused: 0,
                 heaviest: Vec::new(),
                 heavy_never_refused: Vec::new(),
+                bans: None,
                 rules: Vec::new(),
                 notes: Vec::new(),
             },
@@ -166,7 +182,7 @@ impl Tally {
 
     /// Counts an event once, whatever the rules said.
     #[inline]
-    pub fn count(&mut self, event: Event, refused: bool, denied: bool) {
+    pub fn count(&mut self, event: Event, refused: bool, denied: bool) -> Result<()> {
         let outcome = &mut self.outcome;
         outcome.events += 1;
         outcome.refused += u64::from(refused);
@@ -182,11 +198,20 @@ impl Tally {
         if activity.events == HEAVY {
             activity.agent = cut(event.agent).into();
         }
+        ensure!(
+            self.callers.len() <= MOST_CALLERS,
+            "the files hold more than {} different callers\n  try: a shorter stretch of the traffic",
+            format_count(MOST_CALLERS as u64)
+        );
+        Ok(())
     }
 
     #[inline]
-    pub fn admit(&mut self, rule: usize) {
-        self.rules[rule].admitted += 1;
+    pub fn admit(&mut self, rule: usize, wait: Duration) {
+        let rule = &mut self.rules[rule];
+        rule.admitted += 1;
+        rule.waited += u64::from(!wait.is_zero());
+        rule.longest_wait = rule.longest_wait.max(wait);
     }
 
     /// `caller` owns the bucket that was empty.
@@ -237,6 +262,9 @@ impl Tally {
             name: rule.name,
             tier: self.outcome.tier,
             admitted: rule.admitted,
+            waited: rule.waited,
+            longest_wait_seconds: rule.longest_wait.as_secs_f64(),
+            answered: 0,
             refused: rule.timeline.iter().sum(),
             callers_refused: rule.callers.len() as u64,
             callers: top(&rule.callers, SHOWN, |spell| spell.refused)

@@ -177,6 +177,11 @@ impl<K: Hash + Eq + Copy> Follower<K> {
         active.crawler |= crawler;
     }
 
+    /// How many callers it holds. One that has come back may count twice.
+    pub fn held(&self) -> usize {
+        self.active.len() + self.settled.len()
+    }
+
     fn settle(&mut self, leaves: impl Fn(&Active) -> bool) {
         for (caller, mut active) in self.active.extract_if(|_, active| leaves(active)) {
             if active.events > 0 {

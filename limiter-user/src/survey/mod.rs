@@ -171,6 +171,10 @@ impl Crowd {
         if let Some(theirs) = &other.everyone {
             self.everyone().merge(theirs);
         }
+        if self.callers.is_empty() && self.everyone.is_none() {
+            self.callers = other.callers;
+            return;
+        }
         for (caller, demand) in other.callers {
             self.everyone
                 .iter_mut()
@@ -270,6 +274,18 @@ impl Surveyor {
         self.now = time.steady;
     }
 
+    /// Once a stream has more than `most` callers, moves what is known into `survey`, which keeps
+    /// the heavier half. Says whether it did, which ends the crawlers' numbers.
+    #[inline]
+    pub fn make_room(&mut self, survey: &mut Survey, most: usize) -> bool {
+        let is_full = self.streams.iter().any(|stream| stream.held() > most);
+        if is_full {
+            survey.merge(self.take(most / 4));
+            survey.keep_heaviest(most / 2);
+        }
+        is_full
+    }
+
     /// The survey since the last call. Of each stream, it goes on following `most` callers.
     pub fn take(&mut self, most: usize) -> Survey {
         let crowd = |stream: Stream| {
@@ -314,5 +330,35 @@ impl Surveyor {
                 .map(|(pattern, requests)| (pattern.to_owned(), requests))
                 .collect(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    #[test]
+    fn making_room_in_a_flood_loses_nothing_of_the_heavy_caller() {
+        let (mut surveyor, mut survey) = (Surveyor::default(), Survey::default());
+        for index in 1..=10_000 {
+            let nanos = u64::from(index) * 1000;
+            let time = Time {
+                utc: nanos,
+                steady: nanos,
+            };
+            let source = Ipv4Addr::from_bits(if index % 10 == 0 { 0 } else { index });
+            surveyor.packet(time, source.into(), 1, Traffic::Udp, Reason::Unmatched);
+            surveyor.make_room(&mut survey, 400);
+        }
+        survey.merge(surveyor.take(0));
+        let crowd = &survey.streams[&Stream::Udp];
+        assert!(crowd.callers.len() <= 600 && crowd.count().abs_diff(9001) < 900);
+        let heavy = crowd.callers.values().max_by_key(|it| it.events).unwrap();
+        assert_eq!(
+            (crowd.events, heavy.worst_second, heavy.bursts[0]),
+            (10_000, 1000, 1000)
+        );
     }
 }

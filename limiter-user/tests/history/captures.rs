@@ -67,6 +67,31 @@ fn a_byte_rule_counts_what_the_capture_cut_off() {
     assert_eq!(totals(&desk.replay(&file)), [10, 0, 6]);
     // A capture that breaks off keeps what came before.
     assert_eq!(totals(&desk.replay(&file[..file.len() - 9])), [9, 1, 5]);
+    file.extend([0; 4096]);
+    assert_eq!(totals(&desk.replay(&file)), [10, 1, 6]);
+}
+
+#[test]
+fn each_action_says_what_the_refused_would_have_got() {
+    let syns = Packet::tcp(source(7), 80, Tcp::syn()).times(6);
+    let datagrams = Packet::udp(source(7), 80).times(3);
+    let file = capture(ETHERNET, syns.into_iter().chain(datagrams));
+    for (action, answer) in [
+        ("reject", "a reset"),
+        ("challenge", "a SYN cookie"),
+        ("http-429", "a handshake"),
+    ] {
+        let keys = "ports = 80\nper = 'subnet'\nrate = '1/h'\nburst = 2";
+        let report = desk(&format!("{keys}\naction = '{action}'")).replay(&file);
+        let rule = &report["rules"][0];
+        assert_eq!(
+            [&rule["admitted"], &rule["refused"], &rule["answered"]],
+            [2, 7, 4],
+            "{action}"
+        );
+        let note = format!("4 would have got {answer}");
+        assert!(report["notes"].to_string().contains(&note), "{report}");
+    }
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::process::{Command, Stdio};
 
 use flate2::write::GzEncoder;
 use limiter_tests::{Outcome, corpus};
@@ -168,6 +169,34 @@ fn unreadable_lines_are_counted_and_the_first_shown_harmlessly() {
     assert_eq!(examples.len(), 5);
     assert_eq!(examples[0]["line"], 30_001);
     assert_eq!(examples[0]["text"], "\\u{1b}[2J oops …");
+}
+
+#[test]
+fn an_endless_file_with_no_request_is_refused() {
+    let desk = Desk::with_rule(STRICT);
+    let mut blank_lines = Command::new("yes")
+        .arg("")
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let input = blank_lines.stdout.take().unwrap();
+    let error = desk.limiter(&["replay", "-"]).stdin(input).fails_with(1);
+    assert!(error.contains("1,000,000 lines in a row"), "{error}");
+    blank_lines.wait().unwrap();
+}
+
+#[test]
+fn a_header_s_value_cannot_pose_as_another_header() {
+    let desk = Desk::with_rule("rate = '1/h'\nburst = 1\nper = 'header:x-key'");
+    let forged = |key| {
+        format!(
+            r#"{{"msec":1800000000,"remote_addr":"192.0.2.1","status":200,"http_x_forwarded_for":"a\u0000x-key\u0000{key}"}}"#
+        )
+    };
+    assert_eq!(
+        totals(&desk.replay([1, 2].map(forged).join("\n"))),
+        [2, 0, 1]
+    );
 }
 
 #[test]

@@ -123,3 +123,75 @@ fn proxies_and_missing_keys_are_pointed_out() {
         assert!(report["notes"].to_string().contains(note), "{report}");
     }
 }
+
+#[test]
+fn a_queue_admits_what_would_have_waited() {
+    let desk = Desk::with_rule("rate = \"2/s\"\nburst = 3\nmax_wait = \"2s\"");
+    let report = desk.replay(line("192.0.2.1", 0, "/", BROWSER).repeat(10));
+    let rule = &report["rules"][0];
+    assert_eq!(
+        [&rule["admitted"], &rule["waited"], &rule["refused"]],
+        [7, 4, 3]
+    );
+    assert_eq!(rule["longest_wait_seconds"], 2.0);
+    let text = desk.limiter(&["replay", "access.log"]).succeeds();
+    assert!(text.contains("4 would have waited"), "{text}");
+}
+
+#[test]
+fn a_ban_covers_every_path_and_a_repeat_lasts_twice_as_long() {
+    let rule = "[[http]]\nname = 'login'\npaths = '/login'\nrate = '1/day'\nburst = 1\n\
+        escalate = { after = 3, within = '1h', for = '1min' }";
+    let sent = |second, path, times| line("192.0.2.1", second, path, BROWSER).repeat(times);
+    let log = [
+        // One is admitted, three are refused, and one meets the ban.
+        sent(0, "/login", 5),
+        sent(59, "/", 1),
+        sent(60, "/", 1),
+        // The ban settled those refusals, so it takes three more.
+        sent(100, "/login", 3),
+        sent(219, "/", 1),
+        sent(220, "/", 1),
+    ]
+    .concat();
+    let desk = Desk::new();
+    desk.write("limiter.toml", rule);
+    let report = desk.replay(&log);
+    assert_eq!(totals(&report), [12, 0, 9]);
+    assert_eq!(report["rules"][0]["refused"], 6);
+    let offender = json!({"caller": "192.0.2.1", "rule": "login", "first": "2027-01-15T08:00:00Z", "bans": 2, "refused": 3});
+    assert_eq!(
+        report["tiers"][0]["bans"]["most_refused"],
+        json!([offender])
+    );
+    let text = desk.limiter(&["replay", "access.log"]).succeeds();
+    assert!(text.contains("Banned\n"), "{text}");
+
+    // XDP never sees those who come through another host.
+    desk.write(
+        "limiter.toml",
+        format!("trusted_proxies = '192.0.2.1'\n{rule}"),
+    );
+    let report = desk.replay(log.replace('\n', " \"198.51.100.1\"\n"));
+    assert_eq!(totals(&report), [12, 0, 7]);
+    assert!(report["tiers"][0]["bans"].is_null());
+}
+
+#[test]
+fn rooms_shedding_and_the_store_are_said_to_be_left_out() {
+    let desk = Desk::with_rule(
+        "rate = '1/s'\nburst = 2\npaths = '/'\n\
+         [[room]]\nname = 'site-2'\nadmit = '1/day'\nburst = 1\n\
+         [shed]\nmax_in_flight = 1\n\
+         [store]\nurl_file = 'not-for-this-user'\non_failure = 'refuse'",
+    );
+    let report = desk.replay(line("192.0.2.1", 0, "/", BROWSER).repeat(5));
+    assert_eq!(totals(&report), [5, 0, 3]);
+    let notes = report["notes"].to_string();
+    for part in ["room `site-2`", "[shed]", "store"] {
+        assert!(notes.contains(part), "{notes}");
+    }
+    // A room's name is taken as a rule's is.
+    let advice = desk.json(&["advise", "access.log"]);
+    assert_eq!(advice["recommended"][0]["name"], "site-3");
+}

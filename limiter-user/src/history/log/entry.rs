@@ -33,24 +33,34 @@ pub enum Field {
     Ignored,
 }
 
-impl Field {
-    /// A request header. Only those in `wanted`, in lower case, are kept.
-    pub fn header(name: &str, wanted: &[String]) -> Self {
-        // nginx's variables have underscores for dashes.
-        let plain = |byte: u8| {
-            if byte == b'_' {
-                b'-'
-            } else {
-                byte.to_ascii_lowercase()
-            }
-        };
-        let is = |known: &str| known.bytes().map(plain).eq(name.bytes().map(plain));
-        match wanted.iter().find(|known| is(known)) {
-            _ if is("user-agent") => Self::Agent,
-            _ if is("host") => Self::Host,
-            known => known.map_or(Self::Ignored, |known| Self::Header(known.clone())),
+/// The headers to keep, in lower case.
+pub struct Wanted(Vec<String>);
+
+impl Wanted {
+    pub fn new(mut names: Vec<String>) -> Self {
+        names.push(super::FORWARDED_FOR.to_owned());
+        names.sort_by(|a, b| plain(a).cmp(plain(b)));
+        Self(names)
+    }
+
+    /// What a request header of this name is.
+    pub fn header(&self, name: &str) -> Field {
+        let compare = |known: &str| plain(known).cmp(plain(name));
+        match self.0.binary_search_by(|known| compare(known)) {
+            _ if compare("user-agent").is_eq() => Field::Agent,
+            _ if compare("host").is_eq() => Field::Host,
+            Ok(index) => Field::Header(self.0[index].clone()),
+            Err(_) => Field::Ignored,
         }
     }
+}
+
+/// nginx's variables have underscores for dashes.
+fn plain(name: &str) -> impl Iterator<Item = u8> {
+    name.bytes().map(|byte| match byte {
+        b'_' => b'-',
+        _ => byte.to_ascii_lowercase(),
+    })
 }
 
 /// Reused from line to line, so that it allocates nothing.
@@ -129,6 +139,8 @@ impl Entry {
             // HAProxy has -1 for a request that got no answer.
             Field::Status => self.status = value.parse::<i16>().ok()?.max(0) as u16,
             Field::Agent => value.clone_into(&mut self.agent),
+            // No server takes such a header, and here it would end the value.
+            Field::Header(_) | Field::Cookie(_) if value.contains('\0') => {}
             Field::Header(name) => self.headers.extend([name, "\0", value, "\0"]),
             Field::Cookie(name) => self.headers.extend(["cookie\0", name, "=", value, "\0"]),
             Field::Path | Field::Ignored => {}

@@ -7,13 +7,13 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::entry::{Entry, Field};
+use super::entry::{Entry, Field, Wanted};
 use super::template::variable;
 
 #[derive(Deserialize)]
 struct Str<'a>(#[serde(borrow)] Cow<'a, str>);
 
-pub fn read(line: &str, wanted: &[String], entry: &mut Entry) -> Option<()> {
+pub fn read(line: &str, wanted: &Wanted, entry: &mut Entry) -> Option<()> {
     let (mut ended, mut has_start, mut duration) = (false, false, None);
     members(line, |key, value| {
         let field = match key {
@@ -33,16 +33,14 @@ pub fn read(line: &str, wanted: &[String], entry: &mut Entry) -> Option<()> {
                 Field::Time
             }
             "ClientAddr" | "downstream_remote_address" => Field::Peer,
-            "ClientHost" => Field::header(super::FORWARDED_FOR, wanted),
+            "ClientHost" => wanted.header(super::FORWARDED_FOR),
             "RequestMethod" | "method" => Field::Method,
             "RequestPath" | "x-envoy-origin-path" | "path" => Field::Target,
             "RequestHost" | ":authority" | "authority" => Field::Host,
             "DownstreamStatus" | "response_code" => Field::Status,
             "time" | "timestamp" | "@timestamp" if !has_start => Field::Time,
             _ => match variable(key, wanted) {
-                Field::Ignored => {
-                    Field::header(key.strip_prefix("request_").unwrap_or(key), wanted)
-                }
+                Field::Ignored => wanted.header(key.strip_prefix("request_").unwrap_or(key)),
                 field => field,
             },
         };
@@ -54,14 +52,14 @@ pub fn read(line: &str, wanted: &[String], entry: &mut Entry) -> Option<()> {
     entry.is_request().then_some(())
 }
 
-fn caddy_request(request: &str, wanted: &[String], entry: &mut Entry) {
+fn caddy_request(request: &str, wanted: &Wanted, entry: &mut Entry) {
     members(request, |key, value| match key {
         "remote_ip" | "remote_addr" => set(entry, &Field::Peer, value),
         "method" => set(entry, &Field::Method, value),
         "host" => set(entry, &Field::Host, value),
         "uri" => set(entry, &Field::Target, value),
         "headers" => drop(members(value, |name, values| {
-            let field = Field::header(name, wanted);
+            let field = wanted.header(name);
             if field != Field::Ignored {
                 for Str(value) in serde_json::from_str::<Vec<Str>>(values).unwrap_or_default() {
                     entry.set(&field, &value);

@@ -2,11 +2,11 @@
 
 mod entry;
 mod json;
+mod pieces;
 mod template;
 
-use std::io::Read;
 use std::net::IpAddr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -15,12 +15,11 @@ use super::source::Reader;
 use super::spool::{Batch, Spool};
 use super::texts::{Dictionary, Stored, Text, Texts};
 use super::{SHOWN_UNREAD, Unread};
-use entry::Entry;
+use entry::{Entry, Wanted};
+use pieces::{Barren, Pieces};
 use template::Template;
 
 pub const FORWARDED_FOR: &str = "x-forwarded-for";
-/// Also the longest line.
-const PIECE: usize = 2 << 20;
 /// What container runtimes, syslog and `docker compose logs` end their own prefixes with.
 const PREFIX_ENDS: [&str; 4] = ["", " stdout F ", ": ", " | "];
 
@@ -86,16 +85,16 @@ fn headers(packed: &str) -> impl Iterator<Item = (&str, &str)> {
 /// The formats to try on each line.
 pub struct Formats {
     templates: Vec<Template>,
-    wanted: Vec<String>,
+    wanted: Wanted,
 }
 
 impl Formats {
     /// `wanted` names the headers to keep, in lower case.
-    pub fn new(custom: Option<&str>, mut wanted: Vec<String>) -> Result<Self> {
+    pub fn new(custom: Option<&str>, wanted: Vec<String>) -> Result<Self> {
         const KNOWN: [&str; 8] = [
             "auto", "common", "combined", "haproxy", "json", "caddy", "traefik", "envoy",
         ];
-        wanted.push(FORWARDED_FOR.to_owned());
+        let wanted = Wanted::new(wanted);
         let templates = match custom.filter(|name| !KNOWN.contains(name)) {
             Some(format) => vec![Template::custom(format, &wanted)?],
             None => Template::usual(&wanted),
@@ -131,37 +130,6 @@ impl Formats {
     }
 }
 
-/// Hands out whole lines, a piece at a time.
-struct Pieces {
-    reader: Reader,
-    /// The unfinished line at the end of the last piece.
-    carried: Vec<u8>,
-    taken: usize,
-}
-
-impl Pieces {
-    /// Fills the start of `buffer`, and gives the piece's number and length.
-    fn next(&mut self, buffer: &mut Vec<u8>) -> Result<Option<(usize, usize)>> {
-        buffer.resize(PIECE, 0);
-        let mut filled = self.carried.len();
-        buffer[..filled].copy_from_slice(&self.carried);
-        while filled < PIECE {
-            match self.reader.read(&mut buffer[filled..])? {
-                0 => break,
-                read => filled += read,
-            }
-        }
-        let last_end = || memchr::memrchr(b'\n', buffer).or_else(|| memchr::memrchr(b'\r', buffer));
-        let length = (filled == PIECE)
-            .then(last_end)
-            .flatten()
-            .map_or(filled, |end| end + 1);
-        buffer[length..filled].clone_into(&mut self.carried);
-        self.taken += 1;
-        Ok((length > 0).then_some((self.taken, length)))
-    }
-}
-
 /// What one piece held besides its records.
 #[derive(Default)]
 struct Remains {
@@ -179,45 +147,35 @@ pub fn read(
     spool: &mut Spool,
     texts: &mut Texts,
 ) -> Result<Unread> {
-    let reader = encoding_rs_io::DecodeReaderBytesBuilder::new()
-        .utf8_passthru(true)
-        .strip_bom(true)
-        .build(reader);
-    let pieces = Mutex::new(Pieces {
-        reader: Box::new(reader),
-        carried: Vec::new(),
-        // Later files come later among records of one time.
-        taken: spool.next_order(),
-    });
-    let spool = Mutex::new(spool);
+    // Later files come later among records of one time.
+    let pieces = Mutex::new(Pieces::new(reader, spool.next_order()));
+    let gathered = Mutex::new((spool, Barren::default()));
     let work = |owner: usize, dictionary: &mut Dictionary| -> Result<Vec<Remains>> {
         let (mut buffer, mut batch, mut all) = (Vec::new(), Batch::default(), Vec::new());
+        let mut examples_wanted = SHOWN_UNREAD;
         loop {
-            let next = pieces
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .next(&mut buffer)?;
-            let Some((piece, length)) = next else {
+            let Some(piece) = locked(&pieces).next(&mut buffer)? else {
                 return Ok(all);
             };
-            let (text, _) = encoding_rs::UTF_8.decode_without_bom_handling(&buffer[..length]);
+            let (text, _) = encoding_rs::UTF_8.decode_without_bom_handling(&buffer);
             let mut remains = read_piece(&text, formats, dictionary, &mut batch);
+            let run = batch.sorted(piece, owner);
+            let (spool, barren) = &mut *locked(&gathered);
+            match run {
+                Some(run) => {
+                    *barren = Barren::default();
+                    spool.add(run)?;
+                }
+                None => barren.add(
+                    remains.lines,
+                    buffer.len(),
+                    remains.shown.first().map(|it| &*it.1),
+                )?,
+            }
             // A thread's pieces come in order, so its first examples are all that can be shown.
-            if all
-                .iter()
-                .filter(|earlier: &&Remains| earlier.skipped > 0)
-                .nth(SHOWN_UNREAD)
-                .is_some()
-            {
-                remains.shown = Vec::new();
-            }
+            remains.shown.truncate(examples_wanted);
+            examples_wanted -= remains.shown.len();
             all.push(Remains { piece, ..remains });
-            if let Some(run) = batch.sorted(piece, owner) {
-                spool
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .add(run)?;
-            }
         }
     };
     let jobs = texts
@@ -239,6 +197,10 @@ pub fn read(
         lines += remains.lines;
     }
     Ok(unread)
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn read_piece(

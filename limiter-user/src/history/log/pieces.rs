@@ -1,0 +1,71 @@
+//! Cuts a log into pieces of whole lines, and gives up on a file that holds no log.
+
+use std::io::Read;
+
+use anyhow::{Result, bail};
+use limiter_policy::text::{format_count, format_size};
+
+use crate::history::source::Reader;
+
+/// Also the longest line: a longer one is cut.
+const PIECE: usize = 2 << 20;
+const MOST_BARREN_LINES: u64 = 1_000_000;
+/// Room for the hole at the start of a log that was truncated while open.
+const MOST_BARREN_BYTES: u64 = 1_000_000_000;
+
+pub struct Pieces {
+    reader: Reader,
+    /// The unfinished line at the end of the last piece.
+    carried: Vec<u8>,
+    taken: usize,
+}
+
+impl Pieces {
+    /// The pieces get the numbers after `taken`.
+    pub fn new(reader: Reader, taken: usize) -> Self {
+        let mut decoding = encoding_rs_io::DecodeReaderBytesBuilder::new();
+        Self {
+            reader: Box::new(decoding.utf8_passthru(true).strip_bom(true).build(reader)),
+            carried: Vec::new(),
+            taken,
+        }
+    }
+
+    /// Puts the next piece in `buffer`, and gives its number.
+    pub fn next(&mut self, buffer: &mut Vec<u8>) -> Result<Option<usize>> {
+        buffer.clear();
+        buffer.append(&mut self.carried);
+        let room = (PIECE - buffer.len()) as u64;
+        self.reader.by_ref().take(room).read_to_end(buffer)?;
+        let last_end = || memchr::memrchr(b'\n', buffer).or_else(|| memchr::memrchr(b'\r', buffer));
+        if let Some(end) = (buffer.len() == PIECE).then(last_end).flatten() {
+            self.carried = buffer.split_off(end + 1);
+        }
+        self.taken += 1;
+        Ok((!buffer.is_empty()).then_some(self.taken))
+    }
+}
+
+/// The pieces in a row that held no request.
+#[derive(Default)]
+pub struct Barren {
+    lines: u64,
+    bytes: u64,
+}
+
+impl Barren {
+    pub fn add(&mut self, lines: u64, bytes: usize, example: Option<&str>) -> Result<()> {
+        self.lines += lines;
+        self.bytes += bytes as u64;
+        let stretch = match (self.lines, self.bytes) {
+            (MOST_BARREN_LINES.., _) => format!("{} lines", format_count(MOST_BARREN_LINES)),
+            (_, MOST_BARREN_BYTES..) => format_size(MOST_BARREN_BYTES),
+            _ => return Ok(()),
+        };
+        let example = example.map_or_else(String::new, |line| format!("; one line is\n  {line}"));
+        bail!(
+            "it has {stretch} in a row with no request that can be read{example}\n  \
+             try: pick out the requests with grep, or give the log_format of your nginx.conf to --log-format"
+        )
+    }
+}

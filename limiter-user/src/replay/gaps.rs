@@ -1,0 +1,165 @@
+//! What a policy needs of a log, and notes on whatever the log could not give.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use limiter_http::Trust;
+use limiter_policy::Policy;
+use limiter_policy::http::{ClientAddress, HttpRule, KeySource};
+use limiter_policy::text::{counted, series};
+
+use super::Outcome;
+use crate::document::percent;
+use crate::history::{FORWARDED_FOR, Logged};
+
+/// The headers that a log must give for `policy` to be replayed.
+pub fn wanted_headers(policy: &Policy) -> Vec<String> {
+    let mut wanted: Vec<String> = policy
+        .http
+        .iter()
+        .flat_map(key_sources)
+        .filter_map(header_of)
+        .collect();
+    match &policy.client_address {
+        ClientAddress::Forwarded => wanted.push("forwarded".to_owned()),
+        ClientAddress::Header(name) => wanted.push(name.clone()),
+        ClientAddress::XForwardedFor | ClientAddress::ProxyProtocol => {}
+    }
+    wanted
+}
+
+fn key_sources(rule: &HttpRule) -> impl Iterator<Item = &KeySource> {
+    let listed = rule.matching.keys.iter().chain(&rule.matching.except_keys);
+    rule.key.iter().chain(listed.map(|keys| &keys.source))
+}
+
+fn header_of(source: &KeySource) -> Option<String> {
+    match source {
+        KeySource::Header(name) => Some(name.clone()),
+        KeySource::Cookie(_) => Some("cookie".to_owned()),
+        KeySource::Query(_) | KeySource::App => None,
+    }
+}
+
+/// What the log turned out to hold.
+#[derive(Default)]
+pub struct Seen {
+    host: bool,
+    agent: bool,
+    status: bool,
+    headers: BTreeSet<String>,
+    pub keyed_rules: BTreeSet<usize>,
+    /// Requests whose untrusted peer named another client.
+    relayed: u64,
+    /// Requests whose trusted peer named nobody.
+    unnamed: u64,
+}
+
+impl Seen {
+    #[inline]
+    pub fn add(&mut self, logged: &Logged, client: IpAddr, trust: &Trust) {
+        self.host |= !logged.host.is_empty();
+        self.agent |= !logged.agent.text.is_empty();
+        self.status |= logged.status != 0;
+        self.unnamed += u64::from(trust.trusts(client));
+        for (name, value) in logged.headers() {
+            if !self.headers.contains(name) {
+                self.headers.insert(name.to_owned());
+            }
+            if name == FORWARDED_FOR && !trust.trusts(logged.peer) {
+                let named = value
+                    .split(',')
+                    .next()
+                    .and_then(|first| first.trim().parse::<IpAddr>().ok());
+                self.relayed += u64::from(named.is_some_and(|named| named != logged.peer));
+            }
+        }
+    }
+
+    pub fn notes(&self, policy: &Policy, outcome: &Outcome) -> Vec<String> {
+        let mut notes = Vec::from_iter(self.proxy_note(outcome));
+        for (index, (rule, counts)) in policy.http.iter().zip(&outcome.rules).enumerate() {
+            let matched = counts.admitted + counts.refused > 0;
+            notes.extend(self.missing_note(rule, matched && !self.keyed_rules.contains(&index)));
+        }
+        notes.extend(policy.rooms.iter().map(|room| {
+            format!("The room `{}` is left out, since a log cannot show who would have waited. The rules count its requests as if everyone had a pass.", room.name)
+        }));
+        notes.extend(policy.shed.as_ref().map(|_| {
+            "[shed] is left out, since a log cannot show how the application would have coped."
+                .to_owned()
+        }));
+        notes.extend(policy.store.as_ref().map(|_| {
+            "The store was not contacted. All of the files share one set of counters, as the boxes would, so give the logs of every box.".to_owned()
+        }));
+        notes
+    }
+
+    fn proxy_note(&self, outcome: &Outcome) -> Option<String> {
+        const FEW: usize = 4;
+        let few = &outcome.heaviest[..FEW.min(outcome.heaviest.len())];
+        let enough = |sum: u64| 10 * sum >= 9 * outcome.events;
+        let mut sum = 0;
+        let needed = few.iter().position(|heavy| {
+            sum += heavy.events;
+            enough(sum)
+        });
+        let share = |part| percent(part, outcome.events);
+        if 2 * self.unnamed > outcome.events {
+            Some(format!(
+                "{} of requests come from a trusted proxy, and the log does not say for whom, so they count as the proxy's own. Log the header that `client_address` names.",
+                share(self.unnamed)
+            ))
+        } else if 2 * self.relayed > outcome.events {
+            Some(format!(
+                "{} of requests come through a proxy that the policy does not trust, so all its clients count as one. Put the proxy in `trusted_proxies`.",
+                share(self.relayed)
+            ))
+        } else {
+            let names = few[..=needed?].iter().map(|heavy| &heavy.caller);
+            Some(format!(
+                "{} of requests come from {}: {}. If that is a proxy, all its clients count as one; log X-Forwarded-For, and put the proxy in `trusted_proxies`.",
+                share(sum),
+                counted(names.len() as u64, "address"),
+                series(names, "and"),
+            ))
+        }
+    }
+
+    /// `keyless` says that the rule matched requests, and found no key in any.
+    fn missing_note(&self, rule: &HttpRule, keyless: bool) -> Vec<String> {
+        let (name, matching) = (&rule.name, &rule.matching);
+        let mut notes = Vec::new();
+        if let Some(key) = rule.key.as_ref().filter(|_| keyless) {
+            notes.push(format!("The rule `{name}` counts by {key}, which is not in the log, so it was replayed by address."));
+        }
+        let lacks = |source: &&KeySource| {
+            let logged_apart = |header: &str| matches!(header, "user-agent" | "host");
+            header_of(source)
+                .is_some_and(|header| !logged_apart(&header) && !self.headers.contains(&header))
+        };
+        let listed = key_sources(rule)
+            .skip(rule.key.iter().len())
+            .filter(lacks)
+            .map(KeySource::to_string);
+        let others = [
+            ("the host", !matching.hosts.is_empty() && !self.host),
+            (
+                "the user agent",
+                !matching.user_agents.is_empty() && !self.agent,
+            ),
+            (
+                "the response's status",
+                !rule.count_status.is_empty() && !self.status,
+            ),
+        ];
+        let others = others
+            .into_iter()
+            .filter(|(_, lacking)| *lacking)
+            .map(|(what, _)| what.to_owned());
+        notes.extend(listed.chain(others).map(|what| {
+            format!("The rule `{name}` depends on {what}, which is not in the log, so its counts do not show what it would really do.")
+        }));
+        notes
+    }
+}
