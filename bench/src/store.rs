@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use limiter_http::{Limiter, Origin};
-use limiter_tests::Redis;
+use limiter_tests::{Redis, cpus, pin_to_cpu};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 
@@ -16,7 +16,16 @@ const CALLERS: u32 = 100_000;
 const ROUND: Duration = Duration::from_millis(500);
 
 pub fn run() -> Result<()> {
+    // On a thread of its own, so that later benchmarks are not pinned.
+    std::thread::spawn(compare).join().expect("the benchmark's thread")
+}
+
+fn compare() -> Result<()> {
+    // A core each, as a store on another machine would have. Children inherit the pin.
+    let cpus = cpus();
+    pin_to_cpu(0, cpus[0]);
     let server = Redis::start("").context("redis-server is missing")?;
+    pin_to_cpu(0, cpus[cpus.len() - 1]);
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let client = redis::Client::open(server.url())?;
     let connection = runtime.block_on(client.get_multiplexed_async_connection())?;
