@@ -6,6 +6,7 @@ mod napi;
 mod on_sale;
 mod overload;
 mod packet;
+mod programs;
 mod replay;
 mod report;
 mod soak;

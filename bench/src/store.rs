@@ -17,7 +17,9 @@ const ROUND: Duration = Duration::from_millis(500);
 
 pub fn run() -> Result<()> {
     // On a thread of its own, so that later benchmarks are not pinned.
-    std::thread::spawn(compare).join().expect("the benchmark's thread")
+    std::thread::spawn(compare)
+        .join()
+        .expect("the benchmark's thread")
 }
 
 fn compare() -> Result<()> {

@@ -26,10 +26,16 @@ impl Hash {
         (((self.0 >> 32) * count as u64) >> 32) as u32
     }
 
+    /// Another key in the same place, so that reaching both costs one cache miss.
+    #[inline(always)]
+    pub const fn beside(self, detail: u32) -> Self {
+        Self(self.0 ^ detail as u64)
+    }
+
     /// The hash of the same key with `detail` added to it.
     #[inline(always)]
     pub const fn with(self, detail: u32) -> Self {
-        Self::of(self.0 ^ detail as u64)
+        Self::of(self.beside(detail).0)
     }
 }
 

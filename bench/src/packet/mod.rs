@@ -2,7 +2,6 @@
 
 mod lists;
 mod operating;
-mod programs;
 mod syn_flood;
 mod tcp;
 #[path = "../../ebpf/src/terms.rs"]

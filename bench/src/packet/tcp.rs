@@ -8,8 +8,8 @@ use anyhow::Result;
 use limiter_tests::address::Family::V4;
 use limiter_tests::{Lab, Packet, Tcp};
 
-use super::programs::Programs;
 use super::{lab, nftables, protected, rule};
+use crate::programs::Programs;
 use crate::report::{self, Target};
 
 const PORT: u16 = 80;

@@ -10,8 +10,8 @@ use aya::programs::{ProgramFd, TestRun, TestRunOptions, Xdp};
 use limiter_tests::address::Family::{self, V4, V6};
 use limiter_tests::{Lab, Packet, Tcp, XDP_DROP, cpus, pin_to_cpu};
 
-use super::programs::Programs;
 use super::{lab, protected, rule};
+use crate::programs::Programs;
 use crate::report::{self, Target};
 
 const ROUNDS: usize = 15;

@@ -8,10 +8,10 @@ use anyhow::Result;
 use limiter_tests::address::Family::V4;
 use limiter_tests::{Flood, Lab, Namespace, Packet, cpus, pin_to_cpu};
 
-use super::programs::Programs;
 use super::terms::{BURST, CALLERS, RATE};
 use super::{lab, nftables, protected, rule};
 use crate::napi;
+use crate::programs::Programs;
 use crate::report::{self, Target};
 
 const PORT: u16 = 5000;
@@ -37,15 +37,7 @@ impl Receiver {
         sender.veth("eth0", &lab.client, "inlet");
         sender.sh("ip link set eth0 up");
         lab.client.sh("ip link set inlet up");
-        let mut relay = Programs::open()?;
-        relay.set(
-            "EXIT",
-            lab.client
-                .sh("cat /sys/class/net/eth0/ifindex")
-                .trim()
-                .parse()?,
-        )?;
-        relay.attach("relay", &lab.client, "inlet")?;
+        let relay = Programs::relay(&lab.client, "inlet", "eth0")?;
 
         // It takes turns with the sender on one CPU. On another it would wake for every few
         // frames and free them remotely, as no NIC's does.

@@ -71,7 +71,7 @@ impl Connections {
     #[inline(always)]
     pub fn turn_away(&self, flow: Hash, acknowledged: u32, stage: TurnedAway, now: Seconds) {
         self.turned_away.put(
-            flow.with(acknowledged),
+            flow.beside(acknowledged),
             stage as u32,
             now.plus(HANDSHAKE_FOR),
         );
@@ -79,7 +79,11 @@ impl Connections {
 
     #[inline(always)]
     pub fn turned_away(&self, flow: Hash, acknowledged: u32, now: Seconds) -> Option<TurnedAway> {
-        match self.turned_away.get(flow.with(acknowledged), now)?.state() {
+        match self
+            .turned_away
+            .get(flow.beside(acknowledged), now)?
+            .state()
+        {
             0 => Some(TurnedAway::Greeted),
             _ => Some(TurnedAway::Told),
         }

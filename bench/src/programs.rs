@@ -18,6 +18,15 @@ impl Programs {
         Ok(Self(ebpf))
     }
 
+    /// Passes the frames that arrive on `from` out of `to`. They then have no skb, as from a NIC.
+    pub fn relay(namespace: &Namespace, from: &str, to: &str) -> Result<Self> {
+        let mut relay = Self::open()?;
+        let exit = namespace.sh(&format!("cat /sys/class/net/{to}/ifindex"));
+        relay.set("EXIT", exit.trim().parse()?)?;
+        relay.attach("relay", namespace, from)?;
+        Ok(relay)
+    }
+
     pub fn load(&mut self, name: &str) -> Result<&mut Xdp> {
         let program: &mut Xdp = self
             .0
