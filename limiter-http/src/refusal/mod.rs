@@ -76,10 +76,8 @@ impl Notice {
         let title = self.status.canonical_reason().unwrap_or("Request Refused");
         let advice = seconds.map(advice).unwrap_or_default();
         let both = || {
-            [&self.sentence, " ", &advice]
-                .concat()
-                .trim_end()
-                .to_owned()
+            let gap = if advice.is_empty() { "" } else { " " };
+            [&self.sentence, gap, &advice].concat()
         };
         match format {
             Format::Text => both() + "\n",

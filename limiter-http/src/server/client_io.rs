@@ -30,7 +30,7 @@ pub(super) struct Activity {
     unanswered: AtomicU32,
     /// Responses whose body is being sent.
     streaming: AtomicU32,
-    /// Moves with each request and each piece of a response.
+    /// Moves with each request.
     steps: AtomicU32,
     writes: AtomicU32,
     write_blocked: AtomicBool,
@@ -43,7 +43,6 @@ pub(super) struct Activity {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Waiting {
     ClientToRead(u32),
-    Streams(u32),
     Response,
     RestOfHead(u32),
     NextRequest(u32),
@@ -58,10 +57,8 @@ impl Activity {
         let steps = self.steps.load(Relaxed);
         if self.write_blocked.load(Relaxed) {
             Waiting::ClientToRead(self.writes.load(Relaxed))
-        } else if self.unanswered.load(Relaxed) > 0 {
+        } else if self.unanswered.load(Relaxed) > 0 || self.streaming.load(Relaxed) > 0 {
             Waiting::Response
-        } else if self.streaming.load(Relaxed) > 0 {
-            Waiting::Streams(steps)
         } else if self.head_begun.load(Relaxed) {
             Waiting::RestOfHead(steps)
         } else {
@@ -107,10 +104,6 @@ pub(super) struct Streaming(Arc<Activity>);
 impl Streaming {
     pub fn conduit(&self) -> &Conduit {
         &self.0.conduit
-    }
-
-    pub fn step(&self) {
-        add(&self.0.steps, 1);
     }
 }
 

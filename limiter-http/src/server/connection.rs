@@ -33,6 +33,7 @@ use super::door::{Seat, Site};
 use super::proxy::{BUFFER, Download};
 use super::rebuff::{last_refusal, rebuff};
 use super::stillness::Stillness;
+use super::streams::{Streams, answering};
 use crate::ResponseBody;
 
 const LARGEST_HEAD: usize = 64 * 1024;
@@ -47,6 +48,8 @@ pub(super) struct Visit {
     /// The other end, or the client that its PROXY header names.
     pub peer: IpAddr,
     pub socket_peer: IpAddr,
+    /// Its PROXY header says that the client spoke TLS.
+    pub over_tls: bool,
     pub peer_text: OnceCell<HeaderValue>,
     /// The last request had no body, and was refused.
     pub refused: Cell<bool>,
@@ -55,7 +58,6 @@ pub(super) struct Visit {
 
 struct Timeouts {
     client: Duration,
-    upstream: Duration,
     idle: Duration,
 }
 
@@ -64,7 +66,6 @@ impl Timeouts {
         let settings = site.gateway.as_ref().map(|gateway| &gateway.settings);
         Self {
             client: settings.map_or(Proxy::CLIENT_TIMEOUT, |proxy| proxy.client_timeout),
-            upstream: settings.map_or(Duration::ZERO, |proxy| proxy.upstream_timeout),
             idle: settings.map_or(Proxy::IDLE_TIMEOUT, |proxy| proxy.idle_timeout),
         }
     }
@@ -73,8 +74,7 @@ impl Timeouts {
         match waiting {
             Waiting::ClientToRead(_) | Waiting::RestOfHead(_) => self.client,
             Waiting::NextRequest(_) => self.idle,
-            // A silent upstream is caught sooner, so this is an HTTP/2 client that grants no window.
-            Waiting::Streams(_) => self.upstream + self.client,
+            // The link and the streams keep their own time.
             Waiting::Response => Duration::MAX,
         }
     }
@@ -131,8 +131,9 @@ async fn serve(seat: Seat, stream: TcpStream, peer: IpAddr, early: BytesMut, exp
     };
     let visit = Rc::new(Visit {
         seat,
-        peer: named.unwrap_or(peer),
+        peer: named.client.unwrap_or(peer),
         socket_peer: peer,
+        over_tls: named.over_tls,
         peer_text: OnceCell::new(),
         refused: Cell::new(false),
         activity: Arc::default(),
@@ -185,8 +186,9 @@ async fn serve_http1(visit: &Rc<Visit>, timeouts: &Timeouts, io: ClientIo) -> Op
 }
 
 async fn serve_http2(visit: &Rc<Visit>, timeouts: &Timeouts, io: ClientIo) {
-    let service = service_fn(|request| answer(visit.clone(), request));
-    let connection = http2::Builder::new(OnThisThread)
+    let service = service_fn(|request| answering(answer(visit.clone(), request)));
+    let client_timeout = timeouts.client;
+    let connection = http2::Builder::new(Streams { client_timeout })
         .max_concurrent_streams(MOST_STREAMS)
         .max_header_list_size(LARGEST_HEAD as u32)
         .serve_connection(TokioIo::new(io), service);
@@ -197,18 +199,26 @@ async fn serve_http2(visit: &Rc<Visit>, timeouts: &Timeouts, io: ClientIo) {
     watch(visit, timeouts, pin!(connection), finish).await;
 }
 
+/// What a PROXY header says.
+#[derive(Default)]
+struct Named {
+    client: Option<IpAddr>,
+    over_tls: bool,
+}
+
 /// Reads past the PROXY header, if one is due, and far enough to tell HTTP/2 from HTTP/1.
 async fn greet(
     mut stream: TcpStream,
     mut early: BytesMut,
     mut expects_header: bool,
-) -> io::Result<(TcpStream, BytesMut, Option<IpAddr>)> {
-    let mut named = None;
+) -> io::Result<(TcpStream, BytesMut, Named)> {
+    let mut named = Named::default();
     loop {
         if expects_header && !early.is_empty() {
             match ProxyHeader::parse(&early, ParseConfig::default()) {
                 Ok((header, length)) => {
-                    named = header
+                    named.over_tls = header.ssl().is_some_and(|ssl| ssl.client_ssl());
+                    named.client = header
                         .proxied_address()
                         .map(|ends| ends.source.ip().to_canonical());
                     early.advance(length);
@@ -290,13 +300,4 @@ async fn watch<C: Future>(
         }
     })
     .await
-}
-
-#[derive(Clone)]
-struct OnThisThread;
-
-impl<F: Future + 'static> hyper::rt::Executor<F> for OnThisThread {
-    fn execute(&self, task: F) {
-        spawn_local(task);
-    }
 }

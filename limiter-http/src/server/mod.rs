@@ -13,6 +13,7 @@ mod proxy;
 mod rebuff;
 mod socket;
 mod stillness;
+mod streams;
 
 use std::io;
 use std::net::TcpListener;

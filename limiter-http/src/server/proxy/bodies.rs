@@ -200,7 +200,6 @@ impl Body for Download {
                 }
             },
         };
-        streaming.step();
         Poll::Ready(frame)
     }
 

@@ -123,6 +123,7 @@ pub(super) fn strip(
 /// The other end of the client's connection.
 pub(super) struct Peer<'a> {
     pub address: IpAddr,
+    pub over_tls: bool,
     pub text: &'a HeaderValue,
     pub trust: &'a Trust,
 }
@@ -164,7 +165,10 @@ pub(super) fn rewrite(head: &mut Parts, peer: &Peer, upstream: &HeaderValue) -> 
     headers.entry(&X_FORWARDED_HOST).or_insert(host);
     headers
         .entry(&X_FORWARDED_PROTO)
-        .or_insert(const { HeaderValue::from_static("http") });
+        .or_insert(match peer.over_tls {
+            true => const { HeaderValue::from_static("https") },
+            false => const { HeaderValue::from_static("http") },
+        });
     if trusted {
         join(headers, X_FORWARDED_FOR, b", ", Some(peer.text));
         if headers.contains_key(FORWARDED) {

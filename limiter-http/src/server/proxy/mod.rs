@@ -226,6 +226,7 @@ impl Gateway {
         let engine = self.common.limiter.0.engine.load();
         let peer = Peer {
             address: visit.peer,
+            over_tls: visit.over_tls,
             text: visit.peer_text.get_or_init(text),
             trust: engine.trust(),
         };

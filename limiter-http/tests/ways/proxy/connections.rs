@@ -5,9 +5,9 @@ use std::net::TcpStream;
 use std::thread;
 
 use limiter_tests::eventually;
-use limiter_tests::http::{Message, head};
+use limiter_tests::http::{Connection, Message, head};
 
-use super::{CHUNKED, OK, in_flight, proxy};
+use super::{CHUNKED, OK, Upstream, in_flight, proxy};
 use crate::rig::{Rig, Way, block_on};
 
 #[test]
@@ -35,6 +35,35 @@ fn upstream_connections_are_reused_and_only_safe_requests_are_repeated() {
     }
 }
 
+/// Sends `request` on new connections until one is in time for a short `client_timeout`.
+fn first_to_arrive(rig: &Rig, upstream: &Upstream, request: &[u8]) -> (Vec<Connection>, TcpStream) {
+    upstream.0.set_nonblocking(true).unwrap();
+    let (mut clients, mut served) = (Vec::new(), None);
+    eventually("a request arrives", || {
+        let mut client = rig.connect();
+        // One that is too late may have been closed.
+        let _ = client.0.get_mut().write_all(request);
+        clients.push(client);
+        served = upstream.0.accept().ok();
+        served.is_some()
+    });
+    (clients, served.unwrap().0)
+}
+
+#[test]
+fn an_h2c_stream_that_is_not_read_is_reset_and_its_connection_stays() {
+    const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+    const NO_WINDOW: &[u8] = b"\0\0\x06\x04\0\0\0\0\0\0\x04\0\0\0\0";
+    const GET: &[u8] = b"\0\0\x06\x01\x05\0\0\0\x01\x82\x86\x84\x01\x01a";
+    let settings = "client_timeout = '300ms'\nupstream_timeout = '1h'\nidle_timeout = '1h'";
+    let (rig, upstream) = proxy("", settings);
+    let (_deaf, served) = first_to_arrive(&rig, &upstream, &[PREFACE, NO_WINDOW, GET].concat());
+    let mut served = Connection::over(served);
+    served.read_head().unwrap();
+    served.send(CHUNKED).send("4\r\ndown\r\n").until_closed();
+    assert!(rig.server.unwrap().counts().connections > 0);
+}
+
 #[test]
 fn slow_clients_are_let_go() {
     let (rig, _upstream) = proxy("", "client_timeout = '300ms'\nidle_timeout = '1h'");
@@ -53,16 +82,7 @@ fn slow_clients_are_let_go() {
     });
 
     let (rig, upstream) = proxy("", "client_timeout = '300ms'\nupstream_timeout = '1h'");
-    upstream.0.set_nonblocking(true).unwrap();
-    let mut deaf = Vec::new();
-    let mut served = None;
-    eventually("a request arrives", || {
-        deaf.push(rig.connect());
-        deaf.last_mut().unwrap().send(&head("GET /", &[]));
-        served = upstream.0.accept().ok();
-        served.is_some()
-    });
-    let mut served = served.unwrap().0;
+    let (_deaf, mut served) = first_to_arrive(&rig, &upstream, head("GET /", &[]).as_bytes());
     served.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
     while served.write_all(&[b'x'; 65_536]).is_ok() {}
 

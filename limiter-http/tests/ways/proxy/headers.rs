@@ -116,6 +116,18 @@ fn the_proxy_protocol_names_the_client_only_from_a_trusted_peer() {
 }
 
 #[test]
+fn a_proxy_header_tells_the_upstream_of_tls() {
+    const WITH_TLS: &[u8] = b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x14\
+        \xc0\0\x02\x01\xc0\0\x02\x63\x12\x67\x01\xbb\x20\0\x05\x01\0\0\0\0";
+    let policy = "trusted_proxies = ['127.0.0.1']\nclient_address = 'proxy-protocol'";
+    let rig = Rig::new(Way::Proxy, policy);
+    let mut client = rig.connect();
+    client.0.get_mut().write_all(WITH_TLS).unwrap();
+    client.ask("GET /", &[]);
+    assert_eq!(rig.app.seen()[0].header("x-forwarded-proto"), "https");
+}
+
+#[test]
 fn a_stranger_cannot_respell_the_header_that_names_the_client() {
     let rig = Rig::new(Way::Proxy, "client_address = 'cf-connecting-ip'");
     rig.ask("GET /", &["CF_Connecting_IP: 192.0.2.1"]);

@@ -1,14 +1,25 @@
 //! WebSockets and HTTP/2.
 
+use std::net::IpAddr;
 use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
 use limiter_tests::http::head;
-use limiter_tests::{Outcome, installed};
+use limiter_tests::{Outcome, eventually, installed};
 
-use super::{in_flight, proxy};
+use super::{CHUNKED, in_flight, proxy};
 use crate::rig::{Rig, Way};
 
 const WEBSOCKET: [&str; 2] = ["Connection: keep-alive, Upgrade", "Upgrade: WebSocket"];
+
+fn curl(rig: &Rig, target: &str, options: &str) -> Command {
+    let mut curl = Command::new("curl");
+    curl.args(["-s", "--noproxy", "*", "--http2-prior-knowledge"])
+        .args(options.split_whitespace())
+        .arg(format!("http://{}{target}", rig.address));
+    curl
+}
 
 #[test]
 fn websockets_are_limited_and_then_joined() {
@@ -34,15 +45,10 @@ fn h2c_is_limited_and_passed_on_as_http_1() {
         Way::Proxy,
         "http = [{ name = 'r', hosts = ['127.0.0.1'], rate = '1/h', burst = 1 }]",
     );
-    let curl = || {
-        let options = "-s --noproxy * --http2-prior-knowledge -d up -H Cookie:a=1 -H Cookie:b=2 -w %{http_version},%{http_code}";
-        Command::new("curl")
-            .args(options.split(' '))
-            .arg(format!("http://{}/x?y", rig.address))
-            .succeeds()
-    };
-    assert_eq!(curl(), "hello\n2,200");
-    assert!(curl().ends_with("minutes.\n2,429"));
+    let options = "-d up -H Cookie:a=1 -H Cookie:b=2 -w %{http_version},%{http_code}";
+    let post = || curl(&rig, "/x?y", options).succeeds();
+    assert_eq!(post(), "hello\n2,200");
+    assert!(post().ends_with("minutes.\n2,429"));
     let seen = &rig.app.seen()[0];
     assert_eq!(
         [&seen.first_line, &seen.header("cookie"), &seen.body],
@@ -60,10 +66,33 @@ fn over_h2c_the_proxys_own_answer_to_head_has_no_body() {
     let policy = "http = [{ name = 'r', rate = '1/h', burst = 1 }]";
     let rig = Rig::before(([127, 0, 0, 1], 1).into(), policy, "");
     for status in ["502", "429"] {
-        let head = Command::new("curl")
-            .args("-s --noproxy * --http2-prior-knowledge --head".split(' '))
-            .arg(format!("http://{}/", rig.address))
-            .succeeds();
+        let head = curl(&rig, "/", "--head").succeeds();
         assert!(head.starts_with(&format!("HTTP/2 {status}")), "{head}");
     }
+}
+
+#[test]
+fn an_h2c_stream_may_queue_or_await_its_upstream_for_longer_than_client_timeout() {
+    if !installed("curl") {
+        return;
+    }
+    let policy = "http = [{ name = 'r', rate = '1/2s', burst = 1, max_wait = '1min' }]";
+    // On a stalled machine a request may miss the short timeout before it has begun.
+    eventually("the whole response arrives", || {
+        let (rig, upstream) = proxy(policy, "client_timeout = '500ms'");
+        thread::spawn(move || {
+            let mut served = upstream.accept();
+            served.read().unwrap();
+            served.send(CHUNKED).send("4\r\nslow\r\n");
+            thread::sleep(Duration::from_secs(1));
+            served.send("2\r\nly\r\n0\r\n\r\n");
+        });
+        // This takes the one token.
+        rig.limiter.engine().decide(
+            &IpAddr::from([127, 0, 0, 1]),
+            rig.limiter.clock().now(),
+            &mut Default::default(),
+        );
+        curl(&rig, "/", "").output().unwrap().stdout == b"slowly"
+    });
 }
