@@ -26,7 +26,7 @@ use sd_notify::NotifyState;
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
 
 use crate::http_tier::HttpTier;
 use crate::http_tier::message::{Answer, Question};
@@ -40,6 +40,8 @@ use crate::state::{Folder, Kept, State, StateWatch};
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 /// Entries that end in quick succession leave the HTTP tier together, since it is given them all.
 const EXPIRE_EVERY: Duration = Duration::from_millis(250);
+/// Time enough for the child processes to close their listening sockets.
+const CLOSE_WITHIN: Duration = Duration::from_millis(250);
 /// Keeps a process that fails at once from being restarted in a tight loop.
 const RESTART_AFTER: Duration = Duration::from_millis(200);
 
@@ -56,6 +58,10 @@ pub struct Options {
         default_value = "7d"
     )]
     keep_observations: Keep,
+    /// On SIGTERM, end at once and leave requests in flight to the HTTP process, so that a
+    /// restart does not wait for them with the port closed
+    #[arg(long)]
+    drain_apart: bool,
 }
 
 pub fn run(paths: &Paths, options: Options) -> Result<()> {
@@ -78,7 +84,7 @@ pub fn run(paths: &Paths, options: Options) -> Result<()> {
         look_at: Instant::now(),
     };
     let runtime = runtime()?;
-    let outcome = runtime.block_on(daemon.serve(paths, seat));
+    let outcome = runtime.block_on(daemon.serve(paths, seat, options.drain_apart));
     // A scrape that is being rendered would wait for this thread's answer.
     runtime.shutdown_background();
     outcome
@@ -105,7 +111,7 @@ struct Daemon {
 }
 
 impl Daemon {
-    async fn serve(mut self, paths: &Paths, seat: Seat) -> Result<()> {
+    async fn serve(mut self, paths: &Paths, seat: Seat, drains_apart: bool) -> Result<()> {
         let mut stop = std::pin::pin!(stop_signal()?);
         let mut hangup = signal(SignalKind::hangup())?;
         let mut calls = seat.listen()?;
@@ -156,7 +162,12 @@ impl Daemon {
         // A successor may start while this one drains.
         drop((keeper, self.sharing, calls, seat));
         self.exporter.stop().await;
-        self.http.drain().await
+        if !drains_apart {
+            return self.http.drain().await;
+        }
+        drop(self.http);
+        sleep(CLOSE_WITHIN).await;
+        Ok(())
     }
 
     async fn answer(&mut self, request: &Request, keeper: &Keeper) -> Result<Value> {

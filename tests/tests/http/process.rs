@@ -190,6 +190,24 @@ fn sigterm_lets_a_request_in_flight_finish() {
 }
 
 #[test]
+fn under_the_units_flags_a_restart_does_not_wait_for_a_request_in_flight() {
+    const UNIT: &str = include_str!("../../../packaging/limiter.service");
+    let Some(site) = Site::new("") else { return };
+    let mut lines = UNIT.lines();
+    let run = lines.find_map(|it| it.strip_prefix("ExecStart=/usr/bin/limiter "));
+    let mut daemon = Daemon::start(&mut site.lab.command(run.unwrap()));
+    let held = site.app.hold();
+    let mut client = site.connect(8080).unwrap();
+    client.send(&head("GET /", &[]));
+    eventually("the request arrives", || site.app.seen().len() == 1);
+    signal("TERM", daemon.process.0.id());
+    assert!(daemon.process.0.wait().unwrap().success());
+    drop(held);
+    assert_eq!(client.response().body, "hello\n");
+    eventually("the port closes", || site.connect(8080).is_none());
+}
+
+#[test]
 fn a_port_in_use_is_named() {
     let Some(site) = Site::new("") else { return };
     let _holder = site.lab.host.listen(([127, 0, 0, 1], 8080));
