@@ -8,7 +8,7 @@ use limiter_common::bucket::{Refusal, Ticks};
 use limiter_common::machine::Machine;
 use limiter_common::memory::{Seconds, is_known};
 use limiter_common::rate::{Cost, Unit};
-use limiter_common::rules::{Rule, RuleMask};
+use limiter_common::rules::RuleMask;
 use limiter_common::standing::{self, standing};
 use limiter_policy::{Mode, PacketRule, Policy, Tier};
 use serde::Serialize;
@@ -165,9 +165,8 @@ impl Explanation {
             let PacketRule { limit, mode, .. } = written.context("the kernel holds another policy than the state folder\n  try: again, or limiter status")?;
             let bucket = rule.bucket(kernel, family, source);
             let full_at = bucket.map_or(Ticks(0), |(set, key)| set.full_at(key));
-            let overdraws = self.known && rule.has(Rule::SHARED);
-            let overdraft = if overdraws {
-                rule.pace.capacity()
+            let overdraft = if self.known {
+                rule.overdraft()
             } else {
                 Ticks(0)
             };

@@ -127,17 +127,7 @@ impl HttpTier {
                     ..spare.remove(index)
                 });
             }
-            let own = self
-                .sockets
-                .iter()
-                .find(|bound| bound.asked.port() == asked.port());
-            let socket = listen(section, asked).map_err(|error| match own {
-                Some(own) => anyhow!(
-                    "[{section}] cannot listen on {asked} while `limiter run` holds {}\n  try: restart `limiter run`, which applies the file",
-                    own.asked
-                ),
-                None => error,
-            })?;
+            let socket = listen(section, asked, self.sockets.iter().map(|bound| bound.asked))?;
             Ok(Bound {
                 section,
                 asked,
@@ -242,10 +232,18 @@ impl HttpTier {
     }
 }
 
-/// Binds the address that a section of the policy asks for.
-pub fn listen(section: &str, asked: SocketAddr) -> Result<TcpListener> {
+/// Binds the address that a section of the policy asks for. `held` are those that it may replace.
+pub fn listen(
+    section: &str,
+    asked: SocketAddr,
+    held: impl IntoIterator<Item = SocketAddr>,
+) -> Result<TcpListener> {
     limiter_http::server::listen(asked).map_err(|error| {
+        let own = held.into_iter().find(|it| it.port() == asked.port());
         let help = match error.kind() {
+            std::io::ErrorKind::AddrInUse if let Some(own) = own => {
+                format!("restart `limiter run`, which holds {own}; it then applies the file")
+            }
             std::io::ErrorKind::AddrInUse => format!(
                 "see what holds it with `ss -ltnp sport = {}`, or choose another port",
                 asked.port()

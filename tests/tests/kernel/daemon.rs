@@ -182,3 +182,28 @@ fn host_only_a_port_that_is_taken_changes_neither_tier() {
     }
     assert_eq!(passed(&lab, 1, PORT), 5);
 }
+
+#[test]
+fn host_only_a_restart_is_advised_only_for_a_listener_in_its_own_way() {
+    let Some(lab) = Lab::new() else { return };
+    let listen = |section: &str, address: &str| {
+        lab.write(
+            "limiter.toml",
+            format!("{section}.listen = '{address}:8429'"),
+        );
+    };
+    listen("decide", "127.0.0.1");
+    let _daemon = start(&lab);
+    listen("decide", "0.0.0.0");
+    assert_mentions(&lab.command("apply").fails_with(1), &["restart"]);
+    listen("decide", "203.0.113.1");
+    assert_mentions(&lab.command("apply").fails_with(1), &["ip -brief address"]);
+
+    listen("metrics", "192.0.2.1");
+    lab.limiter("apply");
+    listen("metrics", "0.0.0.0");
+    assert_mentions(
+        &lab.command("apply").fails_with(1),
+        &["restart", "192.0.2.1:8429"],
+    );
+}

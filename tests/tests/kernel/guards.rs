@@ -142,3 +142,15 @@ fn host_only_taking_an_entry_back_by_its_note_leaves_the_others() {
         assert!(!is_denied(&lab, 1), "{earlier}");
     }
 }
+
+#[test]
+fn host_only_a_live_allowance_ends_the_warning_about_ssh() {
+    let Some(lab) = Lab::new() else { return };
+    lab.apply("");
+    assert_mentions(
+        &lab.limiter("limit set flood --per total --rate 9/s --burst 9"),
+        &["SSH"],
+    );
+    lab.limiter(&format!("allow add {SSH_PEER}"));
+    assert!(!lab.limiter("apply").contains("SSH"));
+}

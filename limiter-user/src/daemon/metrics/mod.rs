@@ -42,7 +42,9 @@ impl Exporter {
             .metrics
             .map(|it| it.listen)
             .filter(|&it| Some(it) != served);
-        asked.map(|address| listen("metrics", address)).transpose()
+        asked
+            .map(|address| listen("metrics", address, served))
+            .transpose()
     }
 
     pub async fn follow(&mut self, id: Option<PolicyId>, folder: &Folder) -> Result<()> {
