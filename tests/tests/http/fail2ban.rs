@@ -4,6 +4,7 @@ use std::io::Write;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use limiter_tests::address::Family::{V4, V6};
@@ -186,15 +187,28 @@ fn a_ban_ends_without_an_error_and_a_repeat_is_prolonged() {
         return;
     };
     let caller = V4.caller(1);
-    let is_logged = |event| fail2ban.log().contains(&format!("] {event} {caller}"));
-    // On a stalled machine, fail2ban passes over a ban that would be over already.
+    let logged = |event| {
+        fail2ban
+            .log()
+            .matches(&format!("] {event} {caller}"))
+            .count()
+    };
+    // On a stalled machine fail2ban passes over a ban that would be over already, so this repeats.
+    // But guesses during a ban lengthen it in place of the multiplier, and would do so for ever.
+    let mut next_guess = Instant::now();
+    let mut guess_if_free = || {
+        if Instant::now() >= next_guess && logged("Ban") == logged("Unban") {
+            fail2ban.guess_twice("ssh", caller);
+            next_guess = Instant::now() + Duration::from_secs(3);
+        }
+    };
     eventually("it is banned", || {
-        fail2ban.guess_twice("ssh", caller);
-        is_logged("Ban")
+        guess_if_free();
+        logged("Ban") > 0
     });
-    eventually("the first ban is over", || is_logged("Unban"));
+    eventually("the first ban is over", || logged("Unban") > 0);
     eventually("the next lasts a day", || {
-        fail2ban.guess_twice("ssh", caller);
+        guess_if_free();
         let list = fail2ban.lab.limiter("deny list");
         list.contains("23h ") || list.contains("24h ")
     });
