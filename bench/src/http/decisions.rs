@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use std::path::Path;
 use std::sync::Barrier;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use governor::{Quota, RateLimiter};
@@ -17,7 +17,9 @@ use limiter_tests::{cpus, pin_to_cpu};
 use crate::report::{self, Target};
 
 const ROUNDS: usize = 7;
-const DECISIONS: u32 = 1_000_000;
+const ROUND: Duration = Duration::from_millis(100);
+/// The time is looked at once in this many decisions.
+const STRIDE: u32 = 10_000;
 const MILLION: u32 = 1_000_000;
 
 fn engine(rules: &str) -> Result<Engine> {
@@ -26,17 +28,24 @@ fn engine(rules: &str) -> Result<Engine> {
 }
 
 /// Nanoseconds a decision on each of `threads` threads, for callers drawn at random from `keys`.
-fn time<F: FnMut(u32) -> bool>(threads: usize, keys: u32, decider: impl Fn() -> F + Sync) -> f64 {
+pub fn time<F: FnMut(u32) -> bool>(
+    threads: usize,
+    keys: u32,
+    decider: impl Fn() -> F + Sync,
+) -> f64 {
     let (start, cpus) = (Barrier::new(threads), cpus());
     let work = |thread: usize| {
         pin_to_cpu(0, cpus[thread % cpus.len()]);
         let (mut random, mut decide) = (fastrand::Rng::new(), decider());
         start.wait();
-        let began = Instant::now();
-        for _ in 0..DECISIONS {
-            black_box(decide(black_box(random.u32(..keys))));
+        let (began, mut decisions) = (Instant::now(), 0);
+        while began.elapsed() < ROUND {
+            for _ in 0..STRIDE {
+                black_box(decide(black_box(random.u32(..keys))));
+            }
+            decisions += STRIDE;
         }
-        began.elapsed().as_nanos() as f64 / f64::from(DECISIONS)
+        began.elapsed().as_nanos() as f64 / f64::from(decisions)
     };
     thread::scope(|scope| {
         let running: Vec<_> = (0..threads)
@@ -49,7 +58,7 @@ fn time<F: FnMut(u32) -> bool>(threads: usize, keys: u32, decider: impl Fn() -> 
     })
 }
 
-fn address(key: u32) -> IpAddr {
+pub fn address(key: u32) -> IpAddr {
     Ipv4Addr::from_bits(Ipv4Addr::new(100, 64, 0, 0).to_bits() + key).into()
 }
 

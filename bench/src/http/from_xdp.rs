@@ -4,14 +4,15 @@ use anyhow::Result;
 use limiter_tests::address::Family::V4;
 use limiter_tests::{Namespace, pin_to_cpu};
 
+use super::Load;
 use super::servers::{BROWSER, Rig, cpu_nanos, requests};
 use crate::napi;
 use crate::programs::Programs;
 use crate::report::{self, Target};
 
-pub fn run(rounds: usize) -> Result<()> {
+pub fn run(load: Load) -> Result<()> {
     // The peers' host has no XDP program, which would only add to their cost.
-    let (peers, ours) = (Rig::new()?, Rig::new()?);
+    let (peers, ours) = (Rig::new(load)?, Rig::new(load)?);
     let (nginx, haproxy) = (peers.nginx_proxy("1r/m", ""), peers.haproxy());
     ours.lab.apply(
         "packet = [{ name = 'site', ports = [80], rate = '1/h', burst = 1, action = 'http-429' }]",
@@ -37,8 +38,8 @@ pub fn run(rounds: usize) -> Result<()> {
                 haproxy.port,
             ),
         ];
-        let costs = report::medians(rounds, contenders, |(callers, server, port)| {
-            cost(callers, cpu, server, *port)
+        let costs = report::medians(load.rounds, contenders, |(callers, server, port)| {
+            cost(callers, load, cpu, server, *port)
         });
         report::heading(&format!(
             "Server CPU for a 429 on a fresh connection: {state}"
@@ -75,7 +76,7 @@ pub fn run(rounds: usize) -> Result<()> {
 }
 
 /// Microseconds a connection in the `server`'s processes, while wrk runs on `cpu`.
-fn cost(callers: &Namespace, cpu: usize, server: &[u32], port: u16) -> f64 {
+fn cost(callers: &Namespace, load: Load, cpu: usize, server: &[u32], port: u16) -> f64 {
     let spent = || server.iter().copied().map(cpu_nanos).sum::<u64>();
     let before = spent();
     let refused = callers.run(|| {
@@ -85,7 +86,12 @@ fn cost(callers: &Namespace, cpu: usize, server: &[u32], port: u16) -> f64 {
             BROWSER.iter().chain(&["Connection: close"]),
         );
         wrk.args(headers.flat_map(|it| ["-H", it]));
-        requests(&mut wrk, &format!("http://{}/", V4.host_port(port)), true)
+        requests(
+            &mut wrk,
+            load.connections,
+            &format!("http://{}/", V4.host_port(port)),
+            true,
+        )
     });
     (spent() - before) as f64 / 1000.0 / refused as f64
 }

@@ -8,9 +8,11 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use limiter_tests::{Background, Lab, Outcome, cpus, eventually, limiter_binary};
 
+use super::Load;
 use crate::report::{self, Target};
 
 const UPSTREAM: u16 = 3000;
+const DECIDE: u16 = 8004;
 pub const BROWSER: [&str; 6] = [
     "User-Agent: Mozilla/5.0 (X11; Linux x86_64; rv:140.0) Gecko/20100101 Firefox/140.0",
     "Accept: text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8",
@@ -24,6 +26,7 @@ pub struct Rig {
     pub lab: Lab,
     pub server_cpu: usize,
     pub client_cpu: usize,
+    connections: u16,
 }
 
 pub struct Server {
@@ -32,13 +35,14 @@ pub struct Server {
 }
 
 impl Rig {
-    pub fn new() -> Result<Self> {
+    pub fn new(load: Load) -> Result<Self> {
         let cpus = cpus();
         ensure!(cpus.len() > 1, "this benchmark needs two CPUs");
         Ok(Self {
             lab: Lab::over_veth().context("this benchmark needs root")?,
             server_cpu: cpus[0],
             client_cpu: cpus[cpus.len() - 1],
+            connections: load.connections,
         })
     }
 
@@ -78,7 +82,7 @@ impl Rig {
     pub fn nginx_proxy(&self, rate: &str, burst: &str) -> Server {
         let http = format!(
             "limit_req_zone $binary_remote_addr zone=site:16m rate={rate}; limit_req_status 429;
-            upstream app {{ server 127.0.0.1:{UPSTREAM}; keepalive 128; keepalive_requests 1000000000; }}"
+            upstream app {{ server 127.0.0.1:{UPSTREAM}; keepalive 1000; keepalive_requests 1000000000; }}"
         );
         let location = format!(
             "limit_req zone=site {burst}; proxy_pass http://app; proxy_http_version 1.1;
@@ -106,6 +110,7 @@ impl Rig {
     fn limiter(&self, rate: &str, burst: u64) -> Server {
         let policy = format!(
             "http = [{{ name = 'site', rate = '{rate}', burst = {burst} }}]
+            decide = {{ listen = '127.0.0.1:{DECIDE}' }}
             proxy = {{ listen = '127.0.0.1:8003', upstream = 'http://127.0.0.1:{UPSTREAM}' }}"
         );
         let mut command = self.on(self.server_cpu, limiter_binary());
@@ -123,6 +128,7 @@ impl Rig {
         let before = cpu_nanos(server.process.0.id());
         let all = requests(
             &mut wrk,
+            self.connections,
             &format!("http://127.0.0.1:{}/{path}", server.port),
             refused,
         );
@@ -132,8 +138,10 @@ impl Rig {
 }
 
 /// Runs wrk for a second, and gives how many answers it got: all refusals, or none.
-pub fn requests(wrk: &mut Command, url: &str, refused: bool) -> u64 {
-    let output = wrk.args(["-t1", "-c64", "-d1s", url]).succeeds();
+pub fn requests(wrk: &mut Command, connections: u16, url: &str, refused: bool) -> u64 {
+    let output = wrk
+        .args(["-t1", &format!("-c{connections}"), "-d1s", url])
+        .succeeds();
     let number = |text: &str| {
         text.split_whitespace()
             .find_map(|word| word.parse::<u64>().ok())
@@ -175,8 +183,8 @@ pub fn cpu_nanos(process: u32) -> u64 {
     threads.flatten().map(of_thread).sum()
 }
 
-pub fn refusal(rounds: usize) -> Result<()> {
-    let rig = Rig::new()?;
+pub fn refusal(load: Load) -> Result<()> {
+    let rig = Rig::new(load)?;
     let servers = [
         rig.nginx_proxy("1r/m", ""),
         rig.haproxy(),
@@ -188,7 +196,7 @@ pub fn refusal(rounds: usize) -> Result<()> {
         ("a bare request on a new connection", &["Connection: close"]),
     ] {
         let measure = |server: &&Server| rig.measure(server, "", headers, true);
-        let [nginx, haproxy, ours] = report::medians(rounds, servers.each_ref(), measure);
+        let [nginx, haproxy, ours] = report::medians(load.rounds, servers.each_ref(), measure);
         report::heading(&format!("Server CPU a 429: {words}"));
         report::figure("nginx limit_req", nginx, "µs");
         report::figure("HAProxy stick table", haproxy, "µs");
@@ -202,8 +210,8 @@ pub fn refusal(rounds: usize) -> Result<()> {
     Ok(())
 }
 
-pub fn proxy(rounds: usize) -> Result<()> {
-    let rig = Rig::new()?;
+pub fn proxy(load: Load) -> Result<()> {
+    let rig = Rig::new(load)?;
     let upstream = "sendfile on; tcp_nopush on; open_file_cache max=16;";
     let _upstream = rig.nginx(rig.client_cpu, UPSTREAM, upstream, "");
     let servers = [
@@ -219,11 +227,54 @@ pub fn proxy(rounds: usize) -> Result<()> {
         let file = bytes.to_string();
         rig.lab.write(&file, vec![b'x'; bytes]);
         let measure = |server: &&Server| rig.measure(server, &file, headers, false);
-        let [nginx, ours] = report::medians(rounds, servers.each_ref(), measure);
+        let [nginx, ours] = report::medians(load.rounds, servers.each_ref(), measure);
         report::heading(&format!("Server CPU a proxied request: {words}"));
         report::figure("nginx with limit_req", nginx, "µs");
         report::figure("limiter", ours, "µs");
         report::ratio("limiter over nginx", ours / nginx, Target::AtMost(1.0));
+    }
+    Ok(())
+}
+
+/// The peer is nginx doing the same job: `limit_req` on the forwarded address, and an empty answer.
+pub fn decide(load: Load) -> Result<()> {
+    let described = [
+        "X-Forwarded-For: 192.0.2.7",
+        "X-Forwarded-Method: GET",
+        "X-Forwarded-Uri: /cart",
+    ];
+    let headers = [&BROWSER[..], &described].concat();
+    for (outcome, theirs, extra, ours, burst) in [
+        ("refused", "1r/m", "", "1/min", 1),
+        (
+            "admitted",
+            "1000000r/s",
+            "burst=1000000 nodelay",
+            "1000000/s",
+            1_000_000,
+        ),
+    ] {
+        let rig = Rig::new(load)?;
+        let http = format!(
+            "limit_req_zone $http_x_forwarded_for zone=site:16m rate={theirs}; limit_req_status 429;"
+        );
+        // `return` would answer before `limit_req` runs.
+        let location = format!("limit_req zone=site {extra}; empty_gif;");
+        let servers = [
+            rig.nginx(rig.server_cpu, 8001, &http, &location),
+            Server {
+                port: DECIDE,
+                ..rig.limiter(ours, burst)
+            },
+        ];
+        let measure = |server: &&Server| rig.measure(server, "check", &headers, burst == 1);
+        let [nginx, ours] = report::medians(load.rounds, servers.each_ref(), measure);
+        report::heading(&format!(
+            "Server CPU a decision for another server: {outcome}"
+        ));
+        report::figure("nginx with limit_req", nginx, "µs");
+        report::figure("limiter", ours, "µs");
+        report::ratio("limiter over nginx", ours / nginx, Target::None);
     }
     Ok(())
 }

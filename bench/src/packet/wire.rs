@@ -105,24 +105,27 @@ pub fn run() -> Result<()> {
     let [empty, textbook, meter, hashlimit] = labs.map(Receiver::new);
     let [empty, textbook, meter, hashlimit] = [empty?, textbook?, meter?, hashlimit?];
     let ours = Receiver::new(protected(&rule("flood", ""))?)?;
+    let generic = "xdp_mode = { eth0 = 'generic' }\n".to_owned() + &rule("flood", "");
+    let generic = Receiver::new(protected(&generic)?)?;
     let total = "[[packet]]\nname = 'total'\nper = 'total'\nrate = '1000/s'\nburst = 1000";
     let capped = Receiver::new(protected(&(rule("flood", "") + total))?)?;
 
     report::heading("Over veth, one source: the receiver's CPU time a packet");
     let one_source = || Packet::udp(V4.caller(1), PORT).payload([0; 22]).frame();
-    let contenders = [&empty, &textbook, &ours, &meter, &hashlimit];
+    let contenders = [&empty, &textbook, &ours, &generic, &meter, &hashlimit];
     let costs = report::medians(ROUNDS, contenders, |it| it.cost(one_source));
     let names = [
         "empty program",
         "textbook limiter",
         "ours",
+        "ours, in generic mode",
         "nftables meter",
         "iptables hashlimit",
     ];
     for (name, cost) in names.iter().zip(costs) {
         report::figure(name, cost, "ns");
     }
-    let [_, _, our_cost, meter_cost, hashlimit_cost] = costs;
+    let [_, _, our_cost, _, meter_cost, hashlimit_cost] = costs;
     report::ratio(
         "nftables ÷ ours",
         meter_cost / our_cost,
