@@ -6,6 +6,7 @@
 mod budgets;
 mod datagrams;
 mod fragments;
+mod known;
 mod records;
 mod tcp;
 
@@ -13,6 +14,7 @@ pub use budgets::{Budget, spend};
 use bytemuck::Zeroable;
 pub use datagrams::BusiestPort;
 pub use fragments::{FirstFragment, MOST_FRAGMENTS};
+pub use known::{is_known, make_known};
 use network_types::ip::IpProto;
 pub use records::Seconds;
 pub use tcp::{Opener, TurnedAway};
@@ -23,10 +25,7 @@ use crate::machine::{Machine, Shared};
 use crate::packet::{Frame, Kind, Packet, parse_quoted};
 use crate::traffic::Traffic;
 use crate::word::Word;
-use records::Records;
 
-/// About an hour.
-const KNOWN_FOR: u32 = 3400;
 const NEWLY_ATTACHED_FOR: u32 = 10;
 const TCP: u8 = IpProto::Tcp as u8;
 const UDP: u8 = IpProto::Udp as u8;
@@ -41,7 +40,7 @@ pub struct Memory {
     pub fragments: fragments::Fragments,
     pub datagrams: datagrams::Datagrams,
     pub tcp: tcp::Connections,
-    known: Records<{ 1 << 17 }>,
+    known: known::Known,
 }
 
 // No set of records straddles two cache lines.
@@ -116,31 +115,6 @@ impl Memory {
         let range = self.ephemeral_ports.get();
         (range as u16..=(range >> 16) as u16).contains(&port)
     }
-}
-
-/// An IPv6 host may use any address of its /64.
-#[inline(always)]
-fn caller(shared: &Shared, family: Family, mut address: Address) -> Hash {
-    if family == Family::V6 {
-        address.low = 0;
-    }
-    shared.secret.address(address)
-}
-
-/// Whether `source` has lately proved that it receives what is sent to it.
-#[inline(always)]
-pub fn is_known(shared: &Shared, family: Family, source: Address, now: Seconds) -> bool {
-    shared
-        .memory
-        .known
-        .get(caller(shared, family, source), now)
-        .is_some()
-}
-
-#[inline(always)]
-pub fn make_known(shared: &Shared, flow: &Flow, now: Seconds) {
-    let caller = caller(shared, flow.family, flow.remote);
-    shared.memory.known.put(caller, 0, now.plus(KNOWN_FOR));
 }
 
 /// What an arriving packet counts as, by its headers alone.
