@@ -42,16 +42,11 @@ impl Trust {
 
     pub fn client(&self, peer: IpAddr, headers: &HeaderMap) -> IpAddr {
         match &self.header {
-            Some(name) => self.client_by(name, peer, headers),
-            None => peer,
+            Some(name) if self.trusts(peer) => {
+                self.client_in(name, peer, crate::view::lines(headers, name))
+            }
+            _ => peer,
         }
-    }
-
-    pub(crate) fn client_by(&self, name: &HeaderName, peer: IpAddr, headers: &HeaderMap) -> IpAddr {
-        if !self.trusts(peer) {
-            return peer;
-        }
-        self.client_in(name, peer, crate::view::lines(headers, name))
     }
 
     /// The rightmost address that no trusted proxy owns, in the `lines` of the header `name`.

@@ -31,10 +31,11 @@ use super::client_io::{Activity, ClientIo, READ_AHEAD, Waiting};
 use super::decide;
 use super::door::{Seat, Site};
 use super::proxy::{BUFFER, Download};
-use super::rebuff::{last_refusal, rebuff};
+use super::short_way::{last_refusal, short_way};
 use super::stillness::Stillness;
 use super::streams::{Streams, answering};
-use crate::ResponseBody;
+use crate::view::Arrival;
+use crate::{Origin, ResponseBody};
 
 const LARGEST_HEAD: usize = 64 * 1024;
 const MOST_STREAMS: u32 = 128;
@@ -144,10 +145,10 @@ async fn serve(seat: Seat, stream: TcpStream, peer: IpAddr, early: BytesMut, exp
         return Box::pin(serve_http2(&visit, &timeouts, io)).await;
     }
     loop {
-        if site.gateway.is_some() {
-            let rebuffing = pin!(rebuff(&visit, &mut io));
+        {
+            let answering = pin!(short_way(&visit, &mut io));
             let stop = |_: Pin<&mut _>| matches!(visit.activity.waiting(), Waiting::NextRequest(_));
-            let End::Finished(Ok(true)) = watch(&visit, &timeouts, rebuffing, stop).await else {
+            let End::Finished(Ok(true)) = watch(&visit, &timeouts, answering, stop).await else {
                 return;
             };
         }
@@ -246,7 +247,13 @@ async fn answer(
     Ok(match &site.gateway {
         Some(gateway) => gateway.answer(&visit, request).await,
         None => {
-            let answer = decide::answer(&site.common.limiter, visit.peer, request.into_parts().0);
+            let (head, origin) = (&request.into_parts().0, &Origin::new(visit.peer));
+            let question = Arrival {
+                head,
+                origin,
+                client: visit.peer,
+            };
+            let answer = decide::answer(&site.common.limiter, &question);
             answer.await.map(ResponseBody::whole)
         }
     })

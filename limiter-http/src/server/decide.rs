@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, HOST, HeaderName};
-use http::request::Parts;
+use http::header::{ACCEPT, CONTENT_TYPE, HOST, HeaderName};
 use http::{HeaderValue, Response, StatusCode};
+use smallvec::SmallVec;
 
 use super::proxy::X_FORWARDED_HOST;
 use crate::client::X_FORWARDED_FOR;
@@ -25,31 +25,30 @@ static UNKNOWN: LazyLock<Notice> = LazyLock::new(|| {
 });
 
 /// The request that the asking server holds.
-struct Described<'a> {
-    head: &'a Parts,
+struct Described<'a, Q> {
+    question: &'a Q,
     client: IpAddr,
-    peer: IpAddr,
 }
 
-impl Described<'_> {
+impl<Q: RequestView> Described<'_, Q> {
     /// The last line is the asking server's own, if it added to any that the client sent.
     fn told(&self, name: &HeaderName) -> Option<&[u8]> {
         self.header(name).last()
     }
 }
 
-impl RequestView for Described<'_> {
+impl<Q: RequestView> RequestView for Described<'_, Q> {
     fn client(&self) -> IpAddr {
         self.client
     }
 
     fn socket_peer(&self) -> IpAddr {
-        self.peer
+        self.question.socket_peer()
     }
 
     fn method(&self) -> &[u8] {
         self.told(&X_FORWARDED_METHOD)
-            .unwrap_or(self.head.method.as_str().as_bytes())
+            .unwrap_or(self.question.method())
     }
 
     fn target(&self) -> &[u8] {
@@ -65,30 +64,29 @@ impl RequestView for Described<'_> {
     }
 
     fn header(&self, name: &HeaderName) -> impl Iterator<Item = &[u8]> {
-        crate::view::lines(&self.head.headers, name)
+        self.question.header(name)
     }
 }
 
-pub(super) async fn answer(limiter: &Limiter, peer: IpAddr, head: Parts) -> Response<Bytes> {
-    let for_nginx = match head.uri.path() {
-        "/check" => false,
-        "/check/nginx" => true,
-        "/healthz" => return Response::default(),
+/// `question` is the asking server's own request.
+pub(super) async fn answer(limiter: &Limiter, question: &impl RequestView) -> Response<Bytes> {
+    let for_nginx = match question.target().split(|&byte| byte == b'?').next() {
+        Some(b"/check") => false,
+        Some(b"/check/nginx") => true,
+        Some(b"/healthz") => return Response::default(),
         _ => return UNKNOWN.response(Format::Text, None),
     };
     let engine = limiter.engine();
-    let trust = engine.trust();
-    let usual = X_FORWARDED_FOR;
-    let named_in = trust
-        .header()
-        .filter(|name| head.headers.contains_key(*name));
-    let request = Described {
-        head: &head,
-        peer,
-        client: trust.client_by(named_in.unwrap_or(&usual), peer, &head.headers),
+    let client = {
+        let (trust, usual) = (engine.trust(), X_FORWARDED_FOR);
+        let is_sent = |name: &&HeaderName| question.header(name).next().is_some();
+        let name = trust.header().filter(is_sent).unwrap_or(&usual);
+        let lines: SmallVec<[_; 2]> = question.header(name).collect();
+        trust.client_in(name, question.socket_peer(), lines.into_iter())
     };
+    let request = Described { question, client };
     let ruling = limiter.rule_on(engine, &request, Custody::Described).await;
-    match ruling.refusal(|| Format::accepted(&head.headers)) {
+    match ruling.refusal(|| Format::among(question.header(&ACCEPT))) {
         Some(refusal) if for_nginx => in_headers(refusal),
         Some(refusal) => refusal,
         None => {

@@ -1,0 +1,156 @@
+//! A request with no body and nothing unusual, read from the bytes as they lie, and its reply.
+
+use std::cell::RefCell;
+use std::mem::MaybeUninit;
+use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use http::header::{CONNECTION, HOST};
+use http::{HeaderName, Response};
+use httparse::{Header, Status};
+
+use super::proxy::is_plain_host;
+use crate::{Moment, RequestView};
+
+pub(super) const MOST_HEADERS: usize = 48;
+/// A request with one of these is hyper's.
+const NOT_PLAIN: [&str; 4] = ["content-length", "transfer-encoding", "upgrade", "expect"];
+
+pub(super) struct Plain<'a> {
+    method: &'a str,
+    target: &'a str,
+    headers: &'a [Header<'a>],
+    pub length: usize,
+    /// Whether the connection goes on after the answer.
+    pub keeps_alive: bool,
+    pub client: IpAddr,
+    socket_peer: IpAddr,
+}
+
+impl<'a> Plain<'a> {
+    /// The first request in `input`, if it is whole and plain. Its client is `peer`.
+    pub fn parse<'b: 'a>(
+        input: &'b [u8],
+        headers: &'a mut [MaybeUninit<Header<'b>>],
+        peer: IpAddr,
+        socket_peer: IpAddr,
+    ) -> Option<Self> {
+        let mut parsed = httparse::Request::new(&mut []);
+        let Ok(Status::Complete(length)) = parsed.parse_with_uninit_headers(input, headers) else {
+            return None;
+        };
+        let mut request = Self {
+            method: parsed.method.filter(|_| parsed.version == Some(1))?,
+            target: parsed.path?,
+            headers: parsed.headers,
+            length,
+            keeps_alive: false,
+            client: peer,
+            socket_peer,
+        };
+        request.keeps_alive = request.vet()?;
+        Some(request)
+    }
+
+    /// Writes `response` over `out`, as the answer to this request.
+    pub fn answer(&self, response: &Response<Bytes>, now: Moment, out: &mut Vec<u8>) {
+        write_head(response, now.utc_nanos, self.keeps_alive, out);
+        if self.method != "HEAD" {
+            out.extend_from_slice(response.body());
+        }
+    }
+
+    pub fn lines<'n>(
+        &self,
+        name: &'n HeaderName,
+    ) -> impl DoubleEndedIterator<Item = &[u8]> + use<'_, 'a, 'n> {
+        let named = |header: &&Header| header.name.eq_ignore_ascii_case(name.as_str());
+        self.headers.iter().filter(named).map(|header| header.value)
+    }
+
+    /// Whether it asks to keep the connection; `None` if it is not plain.
+    fn vet(&self) -> Option<bool> {
+        let is_special = |header: &Header| {
+            NOT_PLAIN
+                .iter()
+                .any(|name| header.name.eq_ignore_ascii_case(name))
+        };
+        let (host, connection) = (HOST, CONNECTION);
+        let (mut hosts, mut options) = (self.lines(&host), self.lines(&connection));
+        let option = options.next().unwrap_or(b"keep-alive");
+        let keeps_alive = option.eq_ignore_ascii_case(b"keep-alive");
+        let plain = matches!(self.method, "GET" | "HEAD")
+            && self.target.starts_with('/')
+            && !self.headers.iter().any(is_special)
+            && hosts.next().is_some_and(is_plain_host)
+            && (keeps_alive || option.eq_ignore_ascii_case(b"close"))
+            && hosts.chain(options).next().is_none();
+        plain.then_some(keeps_alive)
+    }
+}
+
+impl RequestView for Plain<'_> {
+    fn client(&self) -> IpAddr {
+        self.client
+    }
+
+    fn socket_peer(&self) -> IpAddr {
+        self.socket_peer
+    }
+
+    fn method(&self) -> &[u8] {
+        self.method.as_bytes()
+    }
+
+    fn target(&self) -> &[u8] {
+        let target = self.target.split('#').next();
+        target.unwrap_or_default().as_bytes()
+    }
+
+    fn host(&self) -> &[u8] {
+        self.header(&HOST).next().unwrap_or_default()
+    }
+
+    fn header(&self, name: &HeaderName) -> impl Iterator<Item = &[u8]> {
+        self.lines(name)
+    }
+}
+
+fn write_head(response: &Response<Bytes>, utc_nanos: u64, keeps_alive: bool, out: &mut Vec<u8>) {
+    thread_local!(static DATE: RefCell<(u64, String)> = const { RefCell::new((u64::MAX, String::new())) });
+    out.clear();
+    out.reserve(response.body().len() + 400);
+    let mut line = |parts: [&[u8]; 4]| {
+        parts
+            .into_iter()
+            .for_each(|part| out.extend_from_slice(part))
+    };
+    let status = response.status();
+    let reason = status.canonical_reason().unwrap_or_default();
+    line([
+        b"HTTP/1.1 ",
+        status.as_str().as_bytes(),
+        b" ",
+        reason.as_bytes(),
+    ]);
+    let mut header = |name: &str, value: &[u8]| line([b"\r\n", name.as_bytes(), b": ", value]);
+    for (name, value) in response.headers() {
+        header(name.as_str(), value.as_bytes());
+    }
+    if !keeps_alive {
+        header("connection", b"close");
+    }
+    header(
+        "content-length",
+        itoa::Buffer::new().format(response.body().len()).as_bytes(),
+    );
+    DATE.with_borrow_mut(|(written_at, date)| {
+        let now = utc_nanos / 1_000_000_000;
+        if std::mem::replace(written_at, now) != now {
+            *date = httpdate::fmt_http_date(SystemTime::UNIX_EPOCH + Duration::from_secs(now));
+        }
+        header("date", date.as_bytes());
+    });
+    out.extend_from_slice(b"\r\n\r\n");
+}
