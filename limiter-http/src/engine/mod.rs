@@ -6,6 +6,7 @@ pub(crate) mod patterns;
 mod rule;
 pub(crate) mod subject;
 mod tally;
+mod trie;
 
 use std::collections::HashMap;
 use std::io;
