@@ -6,6 +6,7 @@ mod format;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 pub use format::Format;
 use html_escape::encode_quoted_attribute as escaped;
@@ -19,8 +20,8 @@ use serde_json::{Value, json};
 use crate::quota::{self, Fields};
 
 pub(crate) const PAGE: &str = include_str!("page.html");
-/// Answers are kept for waits up to this many seconds, which are nearly all of a flood's.
-const KEPT_WAITS: usize = 60;
+/// How many different waits keep their answers. A flooder is told the same one for a second.
+const KEPT_WAITS: usize = 64;
 
 /// Rounds up, so that a caller who waits this long is never early.
 pub(crate) fn whole_seconds(wait: Duration) -> u64 {
@@ -34,12 +35,13 @@ pub struct Notice {
     sentence: String,
     page: Option<String>,
     members: Value,
-    /// By seconds to wait (zero for no advice), then by format.
-    kept: OnceLock<Box<[[OnceLock<Answer>; 3]]>>,
+    /// The latest answers, by the low bits of their seconds, then by format.
+    kept: OnceLock<Box<[[ArcSwapOption<Answer>; 3]]>>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 struct Answer {
+    seconds: Option<u64>,
     body: Bytes,
     retry_after: Option<HeaderValue>,
 }
@@ -58,18 +60,22 @@ impl Notice {
     /// The whole response. With a `wait`, it says when to come back.
     pub fn response(&self, format: Format, wait: Option<Duration>) -> Response<Bytes> {
         let seconds = wait.map(|wait| whole_seconds(wait).max(1));
-        let write = || Answer {
+        let empty = || (0..KEPT_WAITS).map(|_| Default::default()).collect();
+        let kept = &self.kept.get_or_init(empty)[seconds.unwrap_or(0) as usize % KEPT_WAITS];
+        let kept = &kept[format as usize];
+        let give =
+            |it: &Answer| respond(self.status, format, it.body.clone(), it.retry_after.clone());
+        if let Some(answer) = kept.load().as_deref().filter(|it| it.seconds == seconds) {
+            return give(answer);
+        }
+        let answer = Answer {
+            seconds,
             body: self.body(format, seconds).into(),
             retry_after: seconds.map(HeaderValue::from),
         };
-        let kept = self
-            .kept
-            .get_or_init(|| (0..=KEPT_WAITS).map(|_| Default::default()).collect());
-        let answer = match kept.get(seconds.unwrap_or(0) as usize) {
-            Some(formats) => formats[format as usize].get_or_init(write).clone(),
-            None => write(),
-        };
-        respond(self.status, format, answer.body, answer.retry_after)
+        let response = give(&answer);
+        kept.store(Some(answer.into()));
+        response
     }
 
     fn body(&self, format: Format, seconds: Option<u64>) -> String {
