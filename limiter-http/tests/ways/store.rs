@@ -280,6 +280,20 @@ fn a_restarted_store_is_given_its_scripts_again() {
 }
 
 #[test]
+fn a_cluster_that_is_down_at_the_start_is_used_once_it_is_up() {
+    let Some(mut nodes) = Redis::cluster() else {
+        return;
+    };
+    nodes.iter_mut().for_each(Redis::stop);
+    let policy = store(&nodes[0].url(), PATIENT) + THREE_AN_HOUR;
+    let rig = Rig::new(Way::Proxy, &policy);
+    assert_eq!(rig.admits(5, "GET /", &[]), 3, "by this box's own bucket");
+    nodes.iter_mut().for_each(Redis::restart);
+    until_in_use(&rig);
+    assert_eq!(rig.admits(5, "GET /", &[]), 3, "by the store's");
+}
+
+#[test]
 fn sentinel_leads_to_the_master_and_then_to_its_successor() {
     let secured = "requirepass sesame\nmasterauth sesame\nrepl-diskless-sync-delay 0";
     let Some(mut master) = Redis::start(secured) else {
