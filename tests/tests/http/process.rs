@@ -52,12 +52,6 @@ impl Site {
 
 const ONE_A_DAY: &str = "http = [{ name = 'site', rate = '1/day', burst = 1 }]";
 
-fn signal(name: &str, process: u32) {
-    Command::new("sh")
-        .args(["-c", &format!("kill -{name} {process}")])
-        .succeeds();
-}
-
 fn assert_powerless(daemon: &Daemon, user: u32) {
     let threads = fs::read_dir(format!("/proc/{}/task", daemon.http_process().unwrap()));
     for thread in threads.unwrap() {
@@ -151,7 +145,9 @@ fn commands_reach_it_before_they_return() {
 fn a_killed_http_process_is_replaced_and_no_connection_is_refused() {
     let Some(site) = Site::new("") else { return };
     let daemon = site.run();
-    signal("KILL", daemon.http_process().unwrap());
+    site.lab
+        .host
+        .sh(&format!("kill -KILL {}", daemon.http_process().unwrap()));
     eventually("the daemon notices", || daemon.log().contains("has ended"));
     assert_eq!(site.status(8080), 200);
 }
@@ -182,7 +178,7 @@ fn sigterm_lets_a_request_in_flight_finish() {
     let mut client = site.connect(8080).unwrap();
     client.send(&head("GET /", &[]));
     eventually("the request arrives", || site.app.seen().len() == 1);
-    signal("TERM", daemon.process.0.id());
+    daemon.process.signal("TERM");
     eventually("the port closes", || site.connect(8080).is_none());
     drop(held);
     assert_eq!(client.response().body, "hello\n");
@@ -200,7 +196,7 @@ fn under_the_units_flags_a_restart_does_not_wait_for_a_request_in_flight() {
     let mut client = site.connect(8080).unwrap();
     client.send(&head("GET /", &[]));
     eventually("the request arrives", || site.app.seen().len() == 1);
-    signal("TERM", daemon.process.0.id());
+    daemon.process.signal("TERM");
     assert!(daemon.process.0.wait().unwrap().success());
     drop(held);
     assert_eq!(client.response().body, "hello\n");

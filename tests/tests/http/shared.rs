@@ -35,11 +35,8 @@ impl Host {
 
     fn stop(&mut self) {
         if let Some((mut daemon, _)) = self.running.take() {
-            let process = &mut daemon.process.0;
-            Command::new("sh")
-                .args(["-c", &format!("kill {}", process.id())])
-                .succeeds();
-            process.wait().unwrap();
+            daemon.process.signal("TERM");
+            daemon.process.0.wait().unwrap();
         }
     }
 

@@ -15,11 +15,6 @@ fn start(lab: &Lab) -> Daemon {
     Daemon::start(&mut lab.command("run"))
 }
 
-pub fn signal(lab: &Lab, daemon: &Daemon, name: &str) {
-    lab.host
-        .sh(&format!("kill -{name} {}", daemon.process.0.id()));
-}
-
 fn logs(daemon: &Daemon, words: &str) {
     eventually(&format!("the log says {words}"), || {
         daemon.log().contains(words)
@@ -40,15 +35,15 @@ fn host_only_it_applies_tells_systemd_follows_sighup_and_leaves_the_protection_o
     assert_mentions(&lab.command("run").fails_with(1), &["running already"]);
 
     lab.write_policy("[[broken");
-    signal(&lab, &daemon, "HUP");
+    daemon.process.signal("HUP");
     logs(&daemon, "limiter.toml:2");
     assert_eq!(passed(&lab, 2, PORT), 5);
     lab.write_policy(&quota("site", 9, ""));
-    signal(&lab, &daemon, "HUP");
+    daemon.process.signal("HUP");
     logs(&daemon, "applied");
     assert_eq!(passed(&lab, 3, PORT), 9);
 
-    signal(&lab, &daemon, "TERM");
+    daemon.process.signal("TERM");
     assert!(daemon.process.0.wait().unwrap().success());
     assert_eq!([passed(&lab, 3, PORT), passed(&lab, 4, PORT)], [0, 9]);
 }

@@ -73,8 +73,8 @@ fn send_packets(lab: &Lab, stopwatch: &mut Stopwatch) -> Vec<u8> {
     )
 }
 
-fn stop(lab: &Lab, mut daemon: Daemon) {
-    crate::daemon::signal(lab, &daemon, "TERM");
+fn stop(mut daemon: Daemon) {
+    daemon.process.signal("TERM");
     eventually("the daemon stops", || {
         daemon.process.0.try_wait().unwrap().is_some()
     });
@@ -87,7 +87,7 @@ fn advice_from_observing_agrees_with_advice_from_files_and_outlives_a_restart() 
     let mut stopwatch = Stopwatch::default();
     let daemon = Daemon::start(&mut lab.command("run"));
     lab.write("access.log", send_requests(&lab, &mut stopwatch));
-    stop(&lab, daemon);
+    stop(daemon);
     let _daemon = Daemon::start(&mut lab.command("run"));
     lab.write("syns.pcap", send_packets(&lab, &mut stopwatch));
 
@@ -141,6 +141,6 @@ fn observing_can_be_turned_off() {
     lab.write_policy(POLICY);
     let daemon = Daemon::start(&mut lab.command("run --keep-observations off"));
     send_requests(&lab, &mut Stopwatch::default());
-    stop(&lab, daemon);
+    stop(daemon);
     assert!(!lab.path("state/observations").exists());
 }
