@@ -29,7 +29,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run rustfmt's check and clippy on every crate, the eBPF ones too
+    /// Run rustfmt's check and clippy on every crate, the eBPF and fuzzing ones too
     Lint,
     /// Run every test: here, and the kernel tests also in QEMU on Linux 6.1 and 6.12
     Test(test::Options),
@@ -72,17 +72,26 @@ fn main() -> Result<()> {
 }
 
 fn lint() -> Result<()> {
-    let standalone = [ebpf::PRODUCT, ebpf::BENCH];
-    for folder in standalone.iter().map(|it| it.folder).chain(["."]) {
-        let mut rustfmt = cargo();
-        rustfmt.current_dir(root().join(folder));
-        rustfmt.args(["fmt", "--check"]).run()?;
+    let cargo_in = |folder| {
+        let mut command = cargo();
+        command.current_dir(root().join(folder));
+        command
+    };
+    let bpf = [ebpf::PRODUCT, ebpf::BENCH];
+    for folder in bpf.iter().map(|it| it.folder).chain([".", "fuzz"]) {
+        cargo_in(folder).args(["fmt", "--check"]).run()?;
     }
-    cargo()
-        .args(["clippy", "--workspace", "--all-targets", "--locked"])
-        .args(["--", "--deny=warnings"])
-        .run()?;
-    standalone.iter().try_for_each(ebpf::Crate::clippy)
+    let clippy = |folder, options: &[&str]| {
+        cargo_in(folder)
+            .args(["clippy", "--all-targets"])
+            .args(options)
+            .args(["--", "--deny=warnings"])
+            .run()
+    };
+    clippy(".", &["--workspace", "--locked"])?;
+    // Its lock file follows the product's dependencies, and its default feature takes a C++ compiler.
+    clippy("fuzz", &["--no-default-features"])?;
+    bpf.iter().try_for_each(ebpf::Crate::clippy)
 }
 
 /// The top of the checkout.
