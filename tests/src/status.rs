@@ -45,7 +45,6 @@ impl Counts {
 pub struct Packets {
     pub allowed: u64,
     pub denied: u64,
-    pub replies: u64,
     pub housekeeping: u64,
     pub housekeeping_refused: u64,
 }
