@@ -18,6 +18,10 @@ use crate::word::{Atomics, Word};
 
 /// Names the pinned maps. It changes with the shape or meaning of anything in them.
 pub const LAYOUT_VERSION: u32 = 1;
+const _: () = assert!(
+    size_of::<Shared>() == 22_876_040,
+    "a new shape needs a new version"
+);
 
 /// Everything of fixed size that outlives a policy. All zeros is valid, and refuses nothing.
 #[derive(Zeroable)]

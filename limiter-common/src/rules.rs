@@ -11,6 +11,7 @@ use crate::hash::Hash;
 use crate::machine::Machine;
 use crate::memory::MOST_FRAGMENTS;
 use crate::packet::Packet;
+use crate::rate::Cost;
 use crate::table::Set;
 use crate::traffic::Traffic;
 use crate::tree::Root;
@@ -139,10 +140,15 @@ impl Rule {
         }
     }
 
-    /// How far past empty a later fragment of this `price` may take a bucket: far enough to finish
+    /// How far past empty a later fragment may take a bucket: far enough to finish
     /// a datagram, but in a shared one never so far that known callers find nothing to overdraw.
     #[inline(always)]
-    pub fn credit_for_fragments(&self, price: Ticks) -> Ticks {
+    pub fn credit_for_fragments(&self) -> Ticks {
+        const FULL_FRAME: Cost = Cost(1514);
+        let price = match self.has(Self::COUNTS_BYTES) {
+            true => self.pace.price(FULL_FRAME),
+            false => self.pace.event_price(),
+        };
         match self.has(Self::SHARED) {
             true => Ticks(self.overdraft().0 / 2),
             false => Ticks(price.0.min(u64::MAX / MOST_FRAGMENTS) * MOST_FRAGMENTS),

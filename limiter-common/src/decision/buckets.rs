@@ -91,7 +91,7 @@ impl<M: Machine, F: Frame + ?Sized> Case<'_, M, F> {
         let mut lacking = shortfall(set.full_at(key), now, price, capacity);
         if self.notes.continues_datagram {
             cold_path();
-            lacking = lacking.after(rule.credit_for_fragments(price));
+            lacking = lacking.after(rule.credit_for_fragments());
         }
         lacking == Ticks(0)
             || (lacking <= rule.overdraft()

@@ -44,7 +44,7 @@ pub enum Kind {
     /// A fragment after the first, which has no transport header.
     LaterFragment,
     /// A host would accept it, but its transport header is out of sight: cut across fragments
-    /// (RFC 1858), or under more extension headers than the parser follows.
+    /// (RFC 1858, RFC 7112), or under more extension headers than the parser follows.
     Concealed,
 }
 

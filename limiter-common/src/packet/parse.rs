@@ -182,6 +182,8 @@ fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Opt
             packet.kind = Kind::LaterFragment;
             return Some(());
         }
+        // Unless the rest of its headers are in this fragment, as they must be (RFC 7112).
+        packet.kind = Kind::Concealed;
     }
     match packet.protocol {
         ICMPV6 => icmpv6(frame, offset, packet, hop_limit),

@@ -104,14 +104,33 @@ fn later_fragments_run_up_only_so_much_debt() {
 }
 
 #[test]
+fn a_datagram_that_overdraws_a_byte_rule_keeps_its_short_last_fragment() {
+    let Some(lab) = Lab::new() else { return };
+    lab.apply("[[packet]]\nname = 'bytes'\nrate = '8bit/s'\nburst = '10kB'");
+    let fragments = Packet::udp(V4.caller(1), PORT)
+        .payload([0; 29_600])
+        .fragments(1, 1480);
+    let program = lab.ingress();
+    assert!(fragments.iter().all(|frame| program.passes(frame)));
+}
+
+#[test]
 fn a_header_that_is_out_of_sight_dodges_no_rule() {
     let Some(lab) = Lab::new() else { return };
     lab.apply(&quota("syn", 1, "traffic = ['tcp-syn']\nports = [80]"));
-    let syn = |family: Family| Packet::tcp(family.caller(1), 80, Tcp::syn());
-    let mut tiny = syn(V4).fragments(1, 8).swap_remove(0);
+    let mut tiny = Packet::tcp(V4.caller(1), 80, Tcp::syn())
+        .fragments(1, 8)
+        .swap_remove(0);
     tiny.resize(60, 0);
+    // Its first fragment ends at the place where destination options should start.
+    let mut split = Packet::bare(V6.caller(1), 60)
+        .payload([0; 16])
+        .fragments(1, 8)
+        .swap_remove(0);
+    split.truncate(split.len() - 8);
+    let deep = Packet::tcp(V6.caller(2), 80, Tcp::syn()).options(9);
     let program = lab.ingress();
-    for frame in [tiny, syn(V6).options(9).frame()] {
+    for frame in [tiny, split, deep.frame()] {
         assert_eq!([(); 2].map(|()| program.passes(&frame)), [true, false]);
     }
 }
