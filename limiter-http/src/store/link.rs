@@ -91,6 +91,8 @@ impl Link {
         call: &ScriptInvocation<'_>,
         deadline: Instant,
     ) -> Result<T, Unavailable> {
+        let session = || self.session().as_ref().map(Arc::downgrade);
+        let called = session();
         let attempt = async {
             let mut connection = match own {
                 Some(own) => own,
@@ -108,7 +110,13 @@ impl Link {
             () = overdue(deadline) => Err(late()),
         };
         outcome.map_err(|error| {
-            self.fail(error.to_string());
+            // A call that outlasts its session says nothing of the next.
+            if called
+                .zip(session())
+                .is_none_or(|(then, now)| then.ptr_eq(&now))
+            {
+                self.fail(error.to_string());
+            }
             Unavailable
         })
     }
