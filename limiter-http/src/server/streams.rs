@@ -3,11 +3,17 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::pin::pin;
-use std::task::Poll;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
+use http::Response;
+use http_body::{Body, Frame, SizeHint};
 use tokio::time::{Instant, sleep};
+
+/// HTTP/2's usual frame.
+const LARGEST_PIECE: usize = 16 * 1024;
 
 tokio::task_local!(static ANSWERED: Cell<bool>);
 
@@ -17,10 +23,49 @@ pub(super) struct Streams {
 }
 
 /// Awaits a stream's response, within its task. Until then it may rightly be still, in a queue.
-pub(super) async fn answering<T>(response: impl Future<Output = T>) -> T {
-    let response = response.await;
+pub(super) async fn answering<B, E>(
+    response: impl Future<Output = Result<Response<B>, E>>,
+) -> Result<Response<InPieces<B>>, E> {
+    let (response, rest) = (response.await?, Bytes::new());
     ANSWERED.with(|answered| answered.set(true));
-    response
+    Ok(response.map(|body| InPieces { body, rest }))
+}
+
+/// A stream is woken only once a whole piece has left, and a slow reader must not look like none.
+pub(super) struct InPieces<B> {
+    body: B,
+    rest: Bytes,
+}
+
+impl<B: Body<Data = Bytes> + Unpin> Body for InPieces<B> {
+    type Data = Bytes;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        if self.rest.is_empty() {
+            match ready!(Pin::new(&mut self.body).poll_frame(cx)?).map(Frame::into_data) {
+                Some(Ok(data)) => self.rest = data,
+                Some(Err(trailers)) => return Poll::Ready(Some(Ok(trailers))),
+                None => return Poll::Ready(None),
+            }
+        }
+        let length = self.rest.len().min(LARGEST_PIECE);
+        Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(length)))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.rest.is_empty() && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let whole = self.body.size_hint().exact();
+        whole.map_or_else(SizeHint::new, |it| {
+            SizeHint::with_exact(it + self.rest.len() as u64)
+        })
+    }
 }
 
 impl<F: Future + 'static> hyper::rt::Executor<F> for Streams {

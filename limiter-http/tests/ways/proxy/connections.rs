@@ -1,14 +1,21 @@
 //! Connections are reused, let go and drained.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::thread;
+use std::time::Duration;
 
 use limiter_tests::eventually;
 use limiter_tests::http::{Connection, Message, head};
 
 use super::{CHUNKED, OK, Upstream, in_flight, proxy};
 use crate::rig::{Rig, Way, block_on};
+
+// HTTP/2, by hand.
+const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+const GET: &[u8] = b"\0\0\x06\x01\x05\0\0\0\x01\x82\x86\x84\x01\x01a";
+const DATA: u8 = 0;
+const RESET: u8 = 3;
 
 #[test]
 fn upstream_connections_are_reused_and_only_safe_requests_are_repeated() {
@@ -52,9 +59,7 @@ fn first_to_arrive(rig: &Rig, upstream: &Upstream, request: &[u8]) -> (Vec<Conne
 
 #[test]
 fn an_h2c_stream_that_is_not_read_is_reset_and_its_connection_stays() {
-    const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
     const NO_WINDOW: &[u8] = b"\0\0\x06\x04\0\0\0\0\0\0\x04\0\0\0\0";
-    const GET: &[u8] = b"\0\0\x06\x01\x05\0\0\0\x01\x82\x86\x84\x01\x01a";
     let settings = "client_timeout = '300ms'\nupstream_timeout = '1h'\nidle_timeout = '1h'";
     let (rig, upstream) = proxy("", settings);
     let (_deaf, served) = first_to_arrive(&rig, &upstream, &[PREFACE, NO_WINDOW, GET].concat());
@@ -62,6 +67,44 @@ fn an_h2c_stream_that_is_not_read_is_reset_and_its_connection_stays() {
     served.read_head().unwrap();
     served.send(CHUNKED).send("4\r\ndown\r\n").until_closed();
     assert!(rig.server.unwrap().counts().connections > 0);
+}
+
+#[test]
+fn an_h2c_stream_that_is_read_slowly_arrives_whole() {
+    const WINDOW: usize = 16_384;
+    const LENGTH: usize = 64 * WINDOW;
+    const ONE_WINDOW: &[u8] = b"\0\0\x06\x04\0\0\0\0\0\0\x04\0\0\x40\0";
+    let more = |stream| [0, 0, 4, 8, 0, 0, 0, 0, stream, 0, 0, 0x40, 0];
+    // On a stalled machine the reader itself may miss the short timeout.
+    eventually("no stream is reset", || {
+        let (rig, upstream) = proxy("", "client_timeout = '400ms'\nupstream_timeout = '1h'");
+        let mut client = rig.connect().0.into_inner();
+        drop(client.write_all(&[PREFACE, ONE_WINDOW, GET].concat()));
+        thread::spawn(move || {
+            let mut served = upstream.accept();
+            served.read_head().unwrap();
+            let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {LENGTH}\r\n\r\n");
+            served
+                .0
+                .get_mut()
+                .write_all((head + &"x".repeat(LENGTH)).as_bytes())
+        });
+        let (mut received, mut granted, mut head) = (0, WINDOW, [0; 9]);
+        while received < LENGTH && client.read_exact(&mut head).is_ok() {
+            let length = usize::from(u16::from_be_bytes([head[1], head[2]]));
+            match (head[3], client.read_exact(&mut vec![0; length])) {
+                (DATA, Ok(())) => received += length,
+                (RESET, _) => break,
+                _ => {}
+            }
+            if received == granted {
+                thread::sleep(Duration::from_millis(50));
+                granted += WINDOW;
+                drop(client.write_all(&[more(0), more(1)].concat()));
+            }
+        }
+        received == LENGTH
+    });
 }
 
 #[test]
