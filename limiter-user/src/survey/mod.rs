@@ -162,7 +162,7 @@ impl Crowd {
         let held = self.callers.len() as u64;
         self.everyone
             .as_ref()
-            .map_or(held, |everyone| everyone.count().max(held))
+            .map_or(held, |everyone| everyone.count().min(self.events).max(held))
     }
 
     fn merge(&mut self, other: Self) {
@@ -338,6 +338,17 @@ mod tests {
     use std::net::Ipv4Addr;
 
     use super::*;
+
+    #[test]
+    fn the_estimate_of_callers_never_passes_the_events() {
+        let mut crowd = Crowd::default();
+        for index in 0..20_000 {
+            let caller = Caller::of_address(Ipv4Addr::from_bits(index).into(), Prefix::ADDRESS);
+            crowd.everyone().add(caller);
+            crowd.events += 1;
+            assert!(crowd.count() <= crowd.events);
+        }
+    }
 
     #[test]
     fn making_room_in_a_flood_loses_nothing_of_the_heavy_caller() {
