@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use crate::report::{self, Target};
 
 const CALLERS: u32 = 100_000;
-const ROUND: Duration = Duration::from_millis(500);
+const ROUND: Duration = Duration::from_millis(300);
 
 pub fn run() -> Result<()> {
     // On a thread of its own, so that later benchmarks are not pinned.
@@ -57,9 +57,9 @@ fn compare() -> Result<()> {
             counted.expect("INCR");
         }
     };
-    for at_once in [1, 16, 256] {
+    for at_once in [1, 16, 64, 256] {
         report::heading(&format!("Through Redis on loopback, {at_once} at a time"));
-        let [ours, plain] = report::medians(3, [true, false], |&ours| match ours {
+        let [ours, plain] = report::medians(7, [true, false], |&ours| match ours {
             true => per_second(&runtime, at_once, decide),
             false => per_second(&runtime, at_once, increment),
         });

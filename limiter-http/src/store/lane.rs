@@ -23,10 +23,12 @@ use crate::{Claim, Clock};
 
 /// A script holds up the whole server, for about a millisecond at this size.
 const LARGEST_BATCH: usize = 256;
-/// Below this, a second call costs more than it gains.
-const CROWD: usize = 8;
-/// One round of calls is worked on while the next is on its way. Whoever comes meanwhile waits for company.
-const ROUNDS_AT_ONCE: usize = 2;
+/// Below these, a second call costs more than it gains.
+const CROWD: usize = 64;
+const CROWD_FOR_AN_IDLE_SERVER: usize = 8;
+/// One round of calls is on its way out, one is worked on, and one is on its way back. Whoever comes
+/// meanwhile waits for company.
+const ROUNDS_AT_ONCE: usize = 3;
 const LONGEST_WAIT_FOR_COMPANY: Duration = Duration::from_millis(1);
 /// Until then a runtime may be one that ends with its request, and would take a refund with it.
 const ERRANDS_WORTH_A_LANE: u64 = 100;
@@ -110,7 +112,12 @@ async fn serve(
         let turn = Arc::new(turn.await);
         waiting.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
         // Half of a crowd goes ahead, or this thread and the server would take turns at idling.
-        let splits = is_idle && waiting.len() >= CROWD;
+        let crowd = if is_idle {
+            CROWD_FOR_AN_IDLE_SERVER
+        } else {
+            CROWD
+        };
+        let splits = turn.is_ok() && waiting.len() >= crowd;
         let mut rest = waiting.drain(..waiting.len() / if splits { 2 } else { 1 });
         while rest.len() > 0 {
             let queued: Vec<_> = rest.by_ref().take(LARGEST_BATCH).collect();
