@@ -1,9 +1,9 @@
 //! `attach`, `status` and `detach`.
 
 use limiter_tests::address::Family::{V4, V6};
-use limiter_tests::{Counts, Lab, Outcome, Packet, eventually};
+use limiter_tests::{Counts, Lab, Outcome, Packet};
 
-use crate::support::{PORT, assert_mentions, quota};
+use crate::support::{PORT, assert_mentions, quota, wait_for_undo};
 
 const ATTACH: &str = "attach eth0 --rate 1/h --burst 20";
 
@@ -192,7 +192,7 @@ fn host_only_the_xdp_mode_follows_the_policy_and_no_trial_leaves_it_changed() {
     let is_generic = || lab.host.sh("ip link show eth0").contains("xdpgeneric");
     lab.write_policy("");
     lab.limiter("attach eth0 --xdp-mode generic --confirm-within 100ms");
-    eventually("it is undone", || lab.status().interfaces.is_empty());
+    wait_for_undo(&lab);
     lab.apply("");
     assert!(!is_generic());
 

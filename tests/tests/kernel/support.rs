@@ -173,3 +173,10 @@ pub fn outbound(lab: &Lab, machine: (&Namespace, IpAddr), port: u16) -> [TcpStre
     let address = (Family::of(machine.1).client(), port).into();
     open(machine, (&lab.client, address), address)
 }
+
+/// The kernel may end a trial a moment before the commands take it as ended.
+pub fn wait_for_undo(lab: &Lab) {
+    eventually("the trial is over", || {
+        lab.json("status")["undone_in_seconds"].is_null()
+    });
+}

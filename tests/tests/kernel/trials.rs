@@ -6,13 +6,7 @@ use limiter_tests::address::Family::V4;
 use limiter_tests::http::Daemon;
 use limiter_tests::{Lab, Outcome, Packet, eventually};
 
-use crate::support::{PORT, assert_mentions, passed, quota};
-
-fn wait_for_undo(lab: &Lab) {
-    eventually("the trial is over", || {
-        lab.json("status")["undone_in_seconds"].is_null()
-    });
-}
+use crate::support::{PORT, assert_mentions, passed, quota, wait_for_undo};
 
 #[test]
 fn an_unconfirmed_change_is_undone_on_time_with_no_process() {
