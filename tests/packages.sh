@@ -36,6 +36,9 @@ plug_in() {
 boot_into() {
     printf '[Unit]\nWants=stage.service\n' >/etc/systemd/system/multi-user.target
     printf '[Unit]\n' >/etc/systemd/system/network-pre.target
+    # There is no journal here, and the unit cannot always open the console.
+    mkdir -p /etc/systemd/system/limiter.service.d
+    printf '[Service]\nStandardOutput=append:/tmp/limiter.log\n' >/etc/systemd/system/limiter.service.d/log.conf
     cat >/etc/systemd/system/stage.service <<END
 [Unit]
 DefaultDependencies=no
@@ -47,8 +50,8 @@ Environment=PATH=$PATH
 ExecStart=/bin/sh -c '/bin/sh $0 $1 && touch /tmp/$1-passed'
 END
     container=test unshare -pfm --mount-proc /lib/systemd/systemd --unit=multi-user.target \
-        --log-target=console --log-level=warning --show-status=no --default-standard-output=tty
-    rm "/tmp/$1-passed"
+        --log-target=console --log-level=warning --show-status=no --default-standard-output=tty || true
+    rm "/tmp/$1-passed" || { cat /tmp/limiter.log; exit 1; }
 }
 
 install_deb() { dpkg -i /packages/limiter.deb >/dev/null; }
