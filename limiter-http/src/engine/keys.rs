@@ -188,6 +188,16 @@ impl KeyFilter {
         (credential.and_then(|(_, key)| self.get(key))).or_else(|| self.get(value))
     }
 
+    /// Whom a typed key or customer's name is charged as, if it is listed.
+    pub fn caller_named(&self, text: &str) -> Option<Caller> {
+        let is_customer = || self.lists.iter().any(|list| list.has_customer(text));
+        match self.member(text.as_bytes()).map(|member| member.customer) {
+            Some(Some(name)) => Some(Caller::of_customer(name)),
+            Some(None) => Some(self.location.caller(text.as_bytes())),
+            None => is_customer().then(|| Caller::of_customer(text)),
+        }
+    }
+
     /// Visits each listed key that the application might read, with whom it charges. A value may
     /// hold one among other words, as when a gateway has joined two header lines.
     pub fn each_member(&self, request: &impl RequestView, mut visit: impl FnMut(Caller)) {

@@ -143,6 +143,22 @@ impl Rule {
         &self.counters
     }
 
+    /// The bucket of the address, customer or key that an operator has typed. `None` if the rule
+    /// never charges it, or has one bucket for everyone.
+    pub fn caller_named(&self, text: &str) -> Option<Caller> {
+        let text = text.trim();
+        if let Ok(address) = text.parse() {
+            let has_bucket = self.prefix.is_some() && self.covers(address);
+            return has_bucket.then(|| self.caller_at(address));
+        }
+        let details = self.details.as_ref()?;
+        let key = details.key.as_ref()?;
+        let mut own = details.keys.iter().filter(|it| it.location == *key);
+        let is_open = details.keys.len() > own.clone().count() || details.keys.is_empty();
+        (own.find_map(|filter| filter.caller_named(text)))
+            .or_else(|| is_open.then(|| key.caller(text.as_bytes())))
+    }
+
     /// Whether `from` and `except` leave this address to the rule.
     pub(super) fn covers(&self, client: IpAddr) -> bool {
         self.details

@@ -29,6 +29,11 @@ impl KeyList {
         Some(Member { customer })
     }
 
+    /// Whether a key has this name beside it. It reads the whole list.
+    pub fn has_customer(&self, name: &str) -> bool {
+        self.customers.values().flatten().any(|it| **it == *name)
+    }
+
     pub fn len(&self) -> usize {
         self.customers.len()
     }
