@@ -90,6 +90,47 @@ proptest! {
 }
 
 #[test]
+fn an_adjustment_charges_past_the_limit_and_gives_back() {
+    // Twelve are charged in all. A log keeps no more than its limit.
+    for (algorithm, wait_ms) in ALGORITHMS.into_iter().zip([1600, 1000, 1667, 1000]) {
+        let (counters, caller) = (counters(algorithm, 1), Caller::EVERYONE);
+        counters.charge(caller, Cost(3), at(0));
+        counters.adjust(caller, -2, at(0), at(0));
+        let reading = counters.read(caller, Cost::ONE, at(0));
+        assert_eq!(
+            counters.quota(&reading, Cost(0)).remaining,
+            4,
+            "{algorithm}"
+        );
+        counters.adjust(caller, 11, at(0), at(0));
+        let fits = |ms| counters.read(caller, Cost::ONE, at(ms)).fits();
+        assert!(!fits(wait_ms - 1) && fits(wait_ms), "{algorithm}");
+    }
+}
+
+#[test]
+fn a_monthly_quota_follows_the_calendar() {
+    let rule = policy("[[http]]\nname = 'r'\nrate = '2/month'");
+    let counters = Counters::new(rule.http[0].algorithm, 1).unwrap();
+    let on = |time: &str| {
+        let nanos = time.parse::<jiff::Timestamp>().unwrap().as_nanosecond() as u64;
+        Moment::recorded(1_700_000_000_000_000_000, nanos)
+    };
+    for (time, cost, wait_hours) in [
+        ("2023-12-31T23:59:59Z", 2, 0),
+        ("2024-01-01T00:00:00Z", 2, 0),
+        ("2024-01-31T23:00:00Z", 1, 1),
+        ("2024-02-01T00:00:00Z", 2, 0),
+        ("2024-02-01T00:00:00Z", 1, 29 * 24),
+        ("2025-02-01T00:00:00Z", 2, 0),
+        ("2025-02-01T00:00:00Z", 1, 28 * 24),
+    ] {
+        let wait = counters.charge(Caller::EVERYONE, Cost(cost), on(time)).wait;
+        assert_eq!(wait.to_duration().as_secs(), wait_hours * 3600, "{time}");
+    }
+}
+
+#[test]
 fn a_bucket_says_when_its_next_token_comes() {
     let counters = counters("bucket", 1);
     counters.charge(Caller::EVERYONE, Cost(3), at(0));

@@ -85,11 +85,12 @@ pub(crate) fn per_in_words(per: Per) -> String {
 
 /// `50 a second`, `100 every 10s`.
 pub fn rate_in_words(rate: Rate) -> String {
-    const PERIODS: [(u64, &str); 4] = [
+    const PERIODS: [(u64, &str); 5] = [
         (1, "a second"),
         (60, "a minute"),
         (3600, "an hour"),
         (86_400, "a day"),
+        (text::MONTH.as_secs(), "a month"),
     ];
     let amount = match rate.unit() {
         Unit::Events => format_count(rate.amount()),

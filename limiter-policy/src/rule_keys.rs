@@ -104,6 +104,8 @@ pub const RULE_KEYS: &[RuleKey] = &[
     key("costs", HTTP, Shape::Table, "Tokens that a path takes, such as /api/search=30"),
     key("algorithm", HTTP, Shape::Text, "bucket, fixed-window, sliding-window or sliding-log"),
     key("count_status", HTTP, Shape::Scalars, "Count only these responses, such as 401,403").non_empty(),
+    key("cost_header", HTTP, Shape::Text, "The response header or trailer that gives a request's real cost"),
+    key("concurrent", HTTP, Shape::Scalar, "How many requests each caller may have in flight"),
     key("message", HTTP, Shape::Text, "The message in a refusal"),
     key("page", HTTP, Shape::Text, "The HTML file that refused browsers get"),
     key("status", HTTP, Shape::Scalar, "The refusal's status code"),

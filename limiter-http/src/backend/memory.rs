@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use limiter_common::gcra::Ticks;
 
-use super::{Backend, Receipt, Reply, Unavailable};
+use super::{Backend, ChargeTime, Receipt, Reply, Unavailable};
 use crate::engine::longest_refusal;
 use crate::{Claim, Clock, Moment, Rule, Verdict};
 
@@ -68,6 +68,11 @@ impl Backend for Memory {
 
     fn refund(&self, claim: &mut Claim, receipt: &Receipt) {
         refund(receipt.rules, claim, receipt.at, self.clock.now());
+    }
+
+    fn adjust(&self, claim: &Claim, by: i64, charged: ChargeTime) {
+        let counters = self.rules[claim.rule].counters();
+        counters.adjust(claim.caller, by, charged.at, self.clock.now());
     }
 }
 

@@ -31,6 +31,10 @@ pub(crate) trait Backend: Send + Sync {
     /// Gives back what the claim was charged, if anything.
     fn refund(&self, claim: &mut Claim, receipt: &Receipt);
 
+    /// Corrects what the claim was charged, by an amount that may put its caller in debt. It never
+    /// waits.
+    fn adjust(&self, claim: &Claim, by: i64, charged: ChargeTime);
+
     fn store(&self) -> Option<&Store> {
         None
     }
@@ -76,7 +80,22 @@ pub(crate) struct Receipt<'b> {
     store_time: Option<u64>,
 }
 
+/// What an adjustment needs of a [`Receipt`], which it may outlive.
+#[derive(Clone, Copy)]
+pub(crate) struct ChargeTime {
+    at: Moment,
+    store_time: Option<u64>,
+}
+
 impl<'b> Receipt<'b> {
+    #[expect(dead_code, reason = "`cost_header` is not settled yet")]
+    pub fn time(&self) -> ChargeTime {
+        ChargeTime {
+            at: self.at,
+            store_time: self.store_time,
+        }
+    }
+
     #[inline]
     pub fn local(rules: &'b [Rule], at: Moment) -> Self {
         Self {

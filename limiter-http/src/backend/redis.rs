@@ -9,13 +9,13 @@ use limiter_policy::Lists;
 use limiter_policy::http::{self, OnFailure};
 
 use super::memory::{self, Memory};
-use super::{Backend, Receipt, Reply, StoreReport};
+use super::{Backend, ChargeTime, Receipt, Reply, StoreReport};
 use crate::store::{
     Batchers, RefusalCache, Store, StoreOp, StoreSettings, StoredRule, Unavailable,
 };
-use crate::{Claim, LoadError, Moment, Reading, Rule, Verdict};
+use crate::{Claim, Cost, LoadError, Moment, Reading, Rule, Verdict};
 
-/// Under `count_status` another host may refund tokens, which this one does not hear of.
+/// Under `count_status` or `cost_header` another host may refund tokens, which this one does not hear of.
 const CACHE_UNDER_REFUNDS: Ticks = Ticks::from_nanos(1_000_000_000);
 
 pub(crate) struct Redis {
@@ -99,9 +99,9 @@ impl Redis {
         for claim in claims {
             claim.set_verdict(all_fit || (enforced_fit && claim.enforced));
             if !claim.reading.fits() && claim.reading.wait != Reading::NEVER {
-                let longest = match self.local.rules[claim.rule].spec().count_status[..] {
-                    [] => Reading::NEVER,
-                    _ => CACHE_UNDER_REFUNDS,
+                let longest = match self.local.rules[claim.rule].spec().is_settled() {
+                    false => Reading::NEVER,
+                    true => CACHE_UNDER_REFUNDS,
                 };
                 let rule = self.stored[claim.rule].id;
                 self.shared.refusals.insert(rule, claim, at.ticks, longest);
@@ -172,6 +172,19 @@ impl Backend for Redis {
             (self.shared.refusals).remove(self.stored[claim.rule].id, claim.caller);
             claim.set_verdict(false);
         }
+    }
+
+    /// While the store is unavailable, a further charge goes where new requests are counted.
+    fn adjust(&self, claim: &Claim, by: i64, charged: ChargeTime) {
+        let op = match (charged.store_time, &self.fallback) {
+            (Some(charged_at), _) if by < 0 => StoreOp::Refund { charged_at },
+            (Some(_), _) if !self.shared.store.client.is_down() => StoreOp::Debit,
+            (_, Some(fallback)) => return fallback.adjust(claim, by, charged),
+            (_, None) => return,
+        };
+        let cost = Cost(by.unsigned_abs());
+        drop(self.batchers.send(op, vec![Claim { cost, ..*claim }]));
+        (self.shared.refusals).remove(self.stored[claim.rule].id, claim.caller);
     }
 
     fn store(&self) -> Option<&Store> {

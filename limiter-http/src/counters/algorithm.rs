@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::table::Slot;
 use crate::Moment;
 
+/// The longest that a bucket can take to pay off its debt.
+const MAX_DEBT: Ticks = Ticks::from_nanos(730 * 86_400 * 1_000_000_000);
+
 /// A caller's usage of one rule, before the request that asked is charged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reading {
@@ -74,13 +77,17 @@ pub(super) trait Counting {
     /// Charges a cost that fits. A `fresh` slot's contents are stale, or another caller's.
     fn charge(&self, slot: Slot, fresh: bool, now: Moment, cost: Cost);
 
+    /// Charges a cost whether or not it fits.
+    fn debit(&self, slot: Slot, fresh: bool, now: Moment, cost: Cost);
+
     fn refund(&self, slot: Slot, charged_at: Moment, now: Moment, cost: Cost);
 
     /// Adds the charges that a slot in use stands for, from the oldest.
     fn export(&self, slot: Slot, now: Moment, charges: &mut Vec<Charge>);
 
-    /// Makes the slot what these charges would have, had they all been admitted.
-    fn import(&self, slot: Slot, charges: &[Charge], now: Moment);
+    /// Makes the slot what these charges would have, had they all been admitted. A bucket keeps up
+    /// to `overdraft` more tokens of debt.
+    fn import(&self, slot: Slot, charges: &[Charge], overdraft: u32, now: Moment);
 
     /// One request, in the units of [`Reading::used`].
     fn unit(&self) -> u64 {
@@ -109,8 +116,17 @@ impl Counting for Gcra {
         slot.set_clear_at(Ticks(full_at.0 + self.price(cost).0));
     }
 
+    fn debit(&self, slot: Slot, fresh: bool, now: Moment, cost: Cost) {
+        let full_at = if fresh { now.ticks } else { slot.clear_at() };
+        let debt = full_at.after(now.ticks).0;
+        let owed = debt.saturating_add(self.unit().saturating_mul(cost.0));
+        let most = max_debt(self.capacity(), self.unit(), u32::MAX);
+        slot.set_clear_at(Ticks(now.ticks.0.saturating_add(owed.min(most.0))));
+    }
+
     fn refund(&self, slot: Slot, _: Moment, _: Moment, cost: Cost) {
-        slot.set_clear_at(slot.clear_at().after(self.price(cost)));
+        let price = Ticks(self.unit().saturating_mul(cost.0));
+        slot.set_clear_at(slot.clear_at().after(price));
     }
 
     fn export(&self, slot: Slot, now: Moment, charges: &mut Vec<Charge>) {
@@ -120,8 +136,9 @@ impl Counting for Gcra {
         charges.push(Charge { age_ns: 0, amount });
     }
 
-    fn import(&self, slot: Slot, charges: &[Charge], now: Moment) {
-        import_debt(slot, charges, now, self.unit(), self.capacity());
+    fn import(&self, slot: Slot, charges: &[Charge], overdraft: u32, now: Moment) {
+        let most = max_debt(self.capacity(), self.unit(), overdraft);
+        import_debt(slot, charges, now, self.unit(), most);
     }
 
     fn unit(&self) -> u64 {
@@ -129,15 +146,14 @@ impl Counting for Gcra {
     }
 }
 
-/// After a limit is lowered a bucket may be overdrawn, but by no more than one refill makes up for.
-pub(super) fn import_debt(
-    slot: Slot,
-    charges: &[Charge],
-    now: Moment,
-    price: u64,
-    capacity: Ticks,
-) {
-    let max = Ticks(2 * capacity.0 - price);
+/// After a limit is lowered a bucket may be overdrawn, but by no more than one refill makes up for,
+/// and the `overdraft` that its rule allows.
+pub(super) fn max_debt(capacity: Ticks, price: u64, overdraft: u32) -> Ticks {
+    let overdraft = price.saturating_mul(overdraft.into());
+    Ticks((2 * capacity.0 - price).saturating_add(overdraft)).min(MAX_DEBT)
+}
+
+pub(super) fn import_debt(slot: Slot, charges: &[Charge], now: Moment, price: u64, max: Ticks) {
     let ticks = |nanos: u64| u128::from(nanos) * u128::from(Ticks::from_nanos(1).0);
     let (mut debt, mut age_ns) = (0_u128, 0_u64);
     for charge in charges {

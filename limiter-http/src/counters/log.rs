@@ -101,9 +101,15 @@ impl Counting for Log {
         for position in live.end..live.end + cost.0 {
             ring.entry(position).store(leaves.0, Relaxed);
         }
-        ring.first.store(live.start, Relaxed);
-        ring.end.store(live.end + cost.0, Relaxed);
+        let end = live.end + cost.0;
+        (ring.first).store(live.start.max(end.saturating_sub(self.limit)), Relaxed);
+        ring.end.store(end, Relaxed);
         slot.set_clear_at(leaves);
+    }
+
+    /// The newest `limit` entries alone decide every wait, so the older ones are written over.
+    fn debit(&self, slot: Slot, fresh: bool, now: Moment, cost: Cost) {
+        self.charge(slot, fresh, now, Cost(cost.0.min(self.limit)));
     }
 
     fn export(&self, slot: Slot, now: Moment, charges: &mut Vec<Charge>) {
@@ -116,7 +122,7 @@ impl Counting for Log {
         }
     }
 
-    fn import(&self, slot: Slot, charges: &[Charge], now: Moment) {
+    fn import(&self, slot: Slot, charges: &[Charge], _: u32, now: Moment) {
         let (ring, mut end, mut leaves) = (Ring::of(slot), 0, Ticks(0));
         let length_ns = self.length.to_duration().as_nanos() as u64;
         for charge in charges.iter().filter(|it| it.age_ns < length_ns) {

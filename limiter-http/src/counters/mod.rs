@@ -42,6 +42,8 @@ use crate::{Caller, Claim, Moment};
 pub struct Counters {
     method: Method,
     at_once: u64,
+    /// The tokens of debt, beyond the usual, that a bucket keeps when its usage is imported.
+    max_overdraft: u32,
     table: Table,
     /// The key of [`Counters::hash`].
     seed: [AtomicU64; 3],
@@ -86,6 +88,7 @@ impl Counters {
         Ok(Self {
             method,
             at_once: algorithm.at_once(),
+            max_overdraft: 0,
             table: Table::new(callers.max(1), extra_words)?,
             seed: [getrandom::u64()?, getrandom::u64()?, getrandom::u64()?].map(AtomicU64::new),
             is_used: AtomicBool::new(false),
@@ -98,6 +101,11 @@ impl Counters {
         if let (&Method::Bucket(gcra), 1..) = (&self.method, credit.0) {
             self.method = Method::Queue(Queue { gcra, credit });
         }
+        self
+    }
+
+    pub(crate) fn with_max_overdraft(mut self, tokens: u32) -> Self {
+        self.max_overdraft = tokens;
         self
     }
 
@@ -162,7 +170,7 @@ impl Counters {
             let held = held(&set, own_way, now);
             let reading = method.read(held, now, cost);
             let way = if reading.fits() && cost.0 > 0 {
-                own_way.or_else(|| self.choose_victim(method, &set, hash, now))
+                own_way.or_else(|| self.choose_victim(method, &set, hash, Cost::ONE, now))
             } else {
                 None
             };
@@ -178,12 +186,14 @@ impl Counters {
 
     /// A free way, or else perhaps that of the caller who has used least: the less it has used,
     /// the likelier. So made-up keys push out one another, and never a caller at its limit.
+    /// The newcomer counts as having used `weight`.
     #[inline]
     fn choose_victim(
         &self,
         method: &impl Counting,
         set: &SetRead,
         hash: u64,
+        weight: Cost,
         now: Moment,
     ) -> Option<usize> {
         if !self.is_used.load(Relaxed) {
@@ -195,8 +205,36 @@ impl Counters {
             let used = |way| method.read(Some(set.slot(way)), now, Cost(0)).used;
             let (least, way) = (0..WAYS).map(|way| (used(way), way)).min()?;
             let draw = self.hash(u128::from(hash) << 64 | u128::from(crowded));
-            (draw % (method.unit() + least) < method.unit()).then_some(way)
+            let weight = method.unit().saturating_mul(weight.0);
+            (draw % weight.saturating_add(least) < weight).then_some(way)
         })
+    }
+
+    /// Corrects what was charged at `charged_at`. More is charged now, even past the limit; less is
+    /// given back to the window that it was taken from.
+    pub fn adjust(&self, caller: Caller, by: i64, charged_at: Moment, now: Moment) {
+        let (cost, hash) = (Cost(by.unsigned_abs()), self.hash(caller.bits()));
+        match by {
+            ..0 => self.refund(caller, cost, charged_at, now),
+            0 => {}
+            1.. => with_method!(self, |method| self.debit_by(method, hash, cost, now)),
+        }
+    }
+
+    fn debit_by(&self, method: &impl Counting, hash: u64, cost: Cost, now: Moment) {
+        loop {
+            let set = self.table.read_set(hash);
+            let own_way = set.own_way();
+            let fresh = held(&set, own_way, now).is_none();
+            let settled =
+                match own_way.or_else(|| self.choose_victim(method, &set, hash, cost, now)) {
+                    Some(way) => set.write(way, |slot| method.debit(slot, fresh, now, cost)),
+                    None => set.is_valid(),
+                };
+            if settled {
+                return;
+            }
+        }
     }
 
     /// Gives back what [`Counters::charge`] took at `charged_at`.

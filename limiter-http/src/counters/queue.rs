@@ -3,7 +3,7 @@
 use limiter_common::gcra::{Gcra, Ticks};
 use limiter_common::rate::Cost;
 
-use super::algorithm::{Charge, Counting, Reading, import_debt};
+use super::algorithm::{Charge, Counting, Reading, import_debt, max_debt};
 use super::table::Slot;
 use crate::Moment;
 
@@ -25,6 +25,10 @@ impl Counting for Queue {
         self.gcra.charge(slot, fresh, now, cost);
     }
 
+    fn debit(&self, slot: Slot, fresh: bool, now: Moment, cost: Cost) {
+        self.gcra.debit(slot, fresh, now, cost);
+    }
+
     fn refund(&self, slot: Slot, charged_at: Moment, now: Moment, cost: Cost) {
         self.gcra.refund(slot, charged_at, now, cost);
     }
@@ -33,9 +37,10 @@ impl Counting for Queue {
         self.gcra.export(slot, now, charges);
     }
 
-    fn import(&self, slot: Slot, charges: &[Charge], now: Moment) {
+    fn import(&self, slot: Slot, charges: &[Charge], overdraft: u32, now: Moment) {
         let capacity = Ticks(self.gcra.capacity().0 + self.credit.0);
-        import_debt(slot, charges, now, self.unit(), capacity);
+        let most = max_debt(capacity, self.unit(), overdraft);
+        import_debt(slot, charges, now, self.unit(), most);
     }
 
     fn unit(&self) -> u64 {

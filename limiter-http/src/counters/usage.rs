@@ -104,7 +104,9 @@ impl Counters {
         let total = (charges.iter()).fold(0, |sum: u64, it| sum.saturating_add(it.whole()));
         let least = set.own_way().map(used).or((0..WAYS).map(used).min());
         if let Some((_, way)) = least.filter(|(used, _)| *used < total) {
-            set.write(way, |slot| method.import(slot, charges, now));
+            set.write(way, |slot| {
+                method.import(slot, charges, self.max_overdraft, now)
+            });
         }
     }
 }

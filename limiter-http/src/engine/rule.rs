@@ -21,7 +21,8 @@ use crate::{Caller, Counters, Moment, RequestView, TableError};
 /// One of the policy's `[[http]]` rules, with its counters.
 pub struct Rule {
     pub(super) enforced: bool,
-    blocks: bool,
+    /// What every request costs, if the rule blocks or has no rate.
+    fixed_cost: Option<Cost>,
     prefix: Option<Prefix>,
     /// `None` for a rule that goes by path and address alone.
     details: Option<Box<Details>>,
@@ -101,12 +102,21 @@ impl Rule {
         earlier: Option<&Self>,
         now: Moment,
     ) -> io::Result<Self> {
-        let table = |spec: &HttpRule| (spec.algorithm, spec.room_for_callers(), spec.credit());
+        let table = |spec: &HttpRule| {
+            (
+                spec.algorithm,
+                spec.room_for_callers(),
+                spec.credit(),
+                spec.max_overdraft(),
+            )
+        };
         let counters = match earlier.filter(|it| it.spec.counted_per() == spec.counted_per()) {
             Some(earlier) if table(&earlier.spec) == table(spec) => earlier.counters.clone(),
             earlier => {
-                let (algorithm, callers, credit) = table(spec);
-                let counters = Counters::new(algorithm, callers)?.with_credit(credit);
+                let (algorithm, callers, credit, overdraft) = table(spec);
+                let counters = Counters::new(algorithm, callers)?
+                    .with_credit(credit)
+                    .with_max_overdraft(overdraft);
                 if let Some(usage) = earlier.and_then(|it| it.counters.export(now)) {
                     counters.import(&usage, now).map_err(io::Error::other)?;
                 }
@@ -117,7 +127,7 @@ impl Rule {
             |it: &HttpRule| (it.escalate.as_ref().map(|it| it.threshold), it.ban_prefix());
         Ok(Self {
             enforced: spec.mode == Mode::Enforce,
-            blocks: spec.blocks,
+            fixed_cost: spec.fixed_cost(),
             prefix: spec.prefix(),
             details: Details::of(spec, lists).map(Box::new),
             counters,
@@ -182,10 +192,7 @@ impl Rule {
             None => Cost::ONE,
             Some(details) => details.cost(subject, &self.spec)?,
         };
-        Some(match self.blocks {
-            true => Cost(u64::MAX),
-            false => subject.request.cost().unwrap_or(cost),
-        })
+        Some((self.fixed_cost.or_else(|| subject.request.cost())).unwrap_or(cost))
     }
 
     /// Visits whom the rule charges for a request that it matches: nobody, if `keys` takes it out.

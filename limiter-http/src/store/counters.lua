@@ -2,9 +2,12 @@
 -- wire.rs packs the batch and unpacks the reply. Times are in microseconds.
 local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
-local REFUND, READ = 1, 2 -- A charge is 0.
+local ADJUST, READ = 1, 2 -- A charge is 0.
 local BUCKET, FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG = 1, 2, 3, 4
 local NEVER = -1
+-- A window of this length, which is the average, is a calendar month.
+local MONTH, DAY = 2629746000000, 86400000000
+local MAX_DEBT_TIME, MAX_OVERDRAFT, MAX_COUNT = 730 * DAY, 4294967295, 2147483647
 -- A stored value ends in the algorithm and time that it was counted by, whether it is a debt, and
 -- the second at which it expires.
 local TRAILER, TRAILER_BYTES = '<BdBI', 14
@@ -19,32 +22,56 @@ if now == 0 then now = real_now end
 
 -- Each algorithm takes a key's value (false if it has none), a cost and the rule's two terms. It gives
 -- the wait, what is used, when that renews, and if the cost fits the new value and how long it matters.
--- With `charged_at` it gives the cost back.
+-- With `charged_at` the cost is an adjustment, and always fits: it is charged now, or if it is below
+-- zero, given back to the window of that time.
 
--- By how much the holders of a challenge's passes may overdraw the current claim's bucket.
+-- By how much a challenge's passes, or settled costs, may overdraw the current claim's bucket.
 local overdraft = 0
+
+-- After a limit is lowered a bucket may be overdrawn, but by no more than one refill makes up for.
+local function max_debt(capacity, price, overdraft)
+  return min(2 * capacity - 1 + overdraft, MAX_DEBT_TIME / price)
+end
 
 -- The debt is in tokens and kept apart from its time, so that doubles hold whole tokens exactly.
 local function bucket(value, cost, capacity, price, charged_at)
   local debt, since = 0, now
   if value then
     debt, since = unpack_from('<dd', value)
-    -- After a limit is lowered it may be overdrawn, but by no more than one refill makes up for.
-    if debt > capacity then debt = min(debt, 2 * capacity - 1 + overdraft) end
+    if debt > capacity then debt = min(debt, max_debt(capacity, price, overdraft)) end
     if now > since then
       debt, since = debt - (now - since) / price, now
       if debt < 1e-9 then debt = 0 end
     end
   end
-  local owed = charged_at and max(debt - cost, 0) or debt + cost
-  if owed > capacity + 1e-9 and not charged_at then
+  local owed = debt + cost
+  if charged_at then
+    owed = min(max(owed, 0), max_debt(capacity, price, MAX_OVERDRAFT))
+  elseif owed > capacity + 1e-9 then
     return max(ceil((owed - capacity) * price - 0.001), 1), debt, 0
   end
   return 0, debt, 0, pack('<dd', owed, since), owed * price
 end
 
-local function window(value, cost, limit, length, charged_at, slides)
-  local number, current, previous = floor(now / length), 0, 0
+-- When a window starts. They are numbered from 1970.
+local function start_of(number, length)
+  if length ~= MONTH then return number * length end
+  -- In years that start in March, a leap day comes last, and every five months have 153 days.
+  local year, month = 1969 + floor((number + 10) / 12), (number + 10) % 12
+  local days = year * 365 + floor(year / 4) - floor(year / 100) + floor(year / 400)
+  return (days + floor((month * 153 + 2) / 5) - 719468) * DAY
+end
+
+local function number_at(time, length)
+  local number = floor(time / length)
+  if length ~= MONTH then return number end
+  -- A month starts within days of where the average puts it.
+  if time < start_of(number, MONTH) then return number - 1 end
+  return time < start_of(number + 1, MONTH) and number or number + 1
+end
+
+local function window(value, cost, limit, period, charged_at, slides)
+  local number, current, previous = number_at(now, period), 0, 0
   if value then
     local kept, count, before = unpack_from('<ddd', value)
     if kept == number or kept == number + 1 then
@@ -53,12 +80,16 @@ local function window(value, cost, limit, length, charged_at, slides)
       previous = count
     end
   end
-  local left = (number + 1) * length - now
+  local ends, length, next_length = start_of(number + 1, period), period, period
+  if period == MONTH then
+    length, next_length = ends - start_of(number, MONTH), start_of(number + 2, MONTH) - ends
+  end
+  local left = ends - now
   local used, room = current + ceil(previous * min(left, length) / length), limit - cost
   if charged_at then
-    local age = number - floor(charged_at / length)
-    if age == 0 then current = max(current - cost, 0) end
-    if age == 1 then previous = max(previous - cost, 0) end
+    local age = cost < 0 and number - number_at(charged_at, period) or 0
+    if age == 0 then current = min(max(current + cost, 0), MAX_COUNT) end
+    if age == 1 then previous = max(previous + cost, 0) end
   elseif used <= room then
     current = current + cost
   elseif not slides then
@@ -66,9 +97,9 @@ local function window(value, cost, limit, length, charged_at, slides)
   elseif current <= room then
     return max(left - floor((room - current) * length / previous), 1), used, left
   else
-    return left + length - floor(room * length / current), used, left
+    return left + next_length - floor(room * next_length / current), used, left
   end
-  return 0, used, left, pack('<ddd', number, current, previous), slides and left + length or left
+  return 0, used, left, pack('<ddd', number, current, previous), slides and left + next_length or left
 end
 
 local function sliding_window(value, cost, limit, length, charged_at)
@@ -93,16 +124,18 @@ local function sliding_log(value, cost, limit, length, charged_at)
   local log = value and value:sub(first_after(value, now) * 8 + 1) or ''
   local used = #log / 8
   local renews = used > 0 and entry(log, 0) - now or length
-  if charged_at then
+  if cost < 0 then
     if charged_at + length <= now then return 0, used, renews end
     local start = first_after(log, charged_at + length - 1) * 8
-    return 0, used, renews, log:sub(1, start) .. log:sub(start + cost * 8 + 1), length
+    return 0, used, renews, log:sub(1, start) .. log:sub(start - cost * 8 + 1), length
   end
-  if used + cost > limit then
+  if used + cost > limit and not charged_at then
     return entry(log, used + cost - limit - 1) - now, used, renews
   end
   local leaves = max(now + length, used > 0 and entry(log, used - 1) or 0)
-  return 0, used, renews, log .. pack('<d', leaves):rep(cost), leaves - now
+  log = log .. pack('<d', leaves):rep(min(cost, limit))
+  -- The newest `limit` entries alone decide every wait.
+  return 0, used, renews, charged_at and log:sub(-limit * 8) or log, leaves - now
 end
 
 local algorithms = { bucket, window, sliding_window, sliding_log }
@@ -121,9 +154,9 @@ local function export(value, algorithm, time, new_price)
     end
   else
     local number, current, previous = unpack_from('<ddd', value)
-    local oldest = floor(now / time) - (algorithm == SLIDING_WINDOW and 1 or 0)
-    if number - 1 >= oldest then charges[1] = { min(now, number * time - 1), previous } end
-    if number >= oldest then charges[#charges + 1] = { min(now, (number + 1) * time - 1), current } end
+    local oldest = number_at(now, time) - (algorithm == SLIDING_WINDOW and 1 or 0)
+    if number - 1 >= oldest then charges[1] = { min(now, start_of(number, time) - 1), previous } end
+    if number >= oldest then charges[#charges + 1] = { min(now, start_of(number + 1, time) - 1), current } end
   end
   return charges
 end
@@ -131,9 +164,9 @@ end
 -- Gives the value, and how long it matters.
 local function import(charges, algorithm, limit, time)
   if algorithm == BUCKET then
-    local debt, since = 0, now
+    local debt, since, most = 0, now, max_debt(limit, time, overdraft)
     for _, charge in ipairs(charges) do
-      debt, since = min(max(debt - max(charge[1] - since, 0) / time, 0) + charge[2], 2 * limit - 1), charge[1]
+      debt, since = min(max(debt - max(charge[1] - since, 0) / time, 0) + charge[2], most), charge[1]
     end
     return pack('<dd', debt, since), debt * time
   elseif algorithm == SLIDING_LOG then
@@ -143,13 +176,13 @@ local function import(charges, algorithm, limit, time)
     end
     return table.concat(entries), time
   end
-  local number, counts = floor(now / time), { 0, 0 }
+  local number, counts = number_at(now, time), { 0, 0 }
   local kept = algorithm == SLIDING_WINDOW and 2 or 1
   for _, charge in ipairs(charges) do
-    local age = max(number - floor(charge[1] / time), 0)
+    local age = max(number - number_at(charge[1], time), 0)
     if age < kept then counts[age + 1] = counts[age + 1] + ceil(charge[2] - 1e-9) end
   end
-  return pack('<ddd', number, counts[1], counts[2]), (number + kept) * time - now
+  return pack('<ddd', number, counts[1], counts[2]), start_of(number + kept, time) - now
 end
 
 -- Version 0.1 named a key by a digest of its rule's numbers. The first call for a rule notes that
@@ -209,21 +242,22 @@ while at <= #batch do
   local key, algorithm, op, enforces, is_last, is_forgeable, digest, cost, limit, time, charged_at
   key, algorithm, op, enforces, is_last, is_forgeable, digest, overdraft, cost, limit, time, at =
     unpack_from('<IBBBBBIIddd', batch, at)
-  if op == REFUND then charged_at, at = unpack_from('<d', batch, at) end
+  if op == ADJUST then charged_at, at = unpack_from('<d', batch, at) end
   if values[key] == nil then values[key] = load(key, digest, algorithm, limit, time) end
-  local wait, used, renews, value, lifetime =
-    algorithms[algorithm](values[key], cost == NEVER and 0 or cost, limit, time, charged_at)
-  if cost <= 0 then wait = cost end -- NEVER, or free even for a caller who is over the limit.
+  local never = cost == NEVER and not charged_at
+  if never then cost = 0 end
+  local wait, used, renews, value, lifetime = algorithms[algorithm](values[key], cost, limit, time, charged_at)
+  if cost == 0 then wait = never and NEVER or 0 end -- What is free fits even a caller who is over the limit.
   replies = replies + 1
   reply[replies] = pack('<ddd', wait, used, renews)
   -- One request with a made-up key never makes a debt, and such keys get only half of the room.
   local spent = used + cost
-  if (spent >= 10 or spent * 2 >= limit) and not charged_at and (is_forgeable == 0 or used > 0) then
+  if (spent >= 10 or spent * 2 >= limit) and cost >= 0 and (is_forgeable == 0 or used > 0 or charged_at) then
     debts_allowed[key] = MAX_DEBTS / (1 + is_forgeable)
   end
   if wait ~= 0 then
     all_fit, enforced_fit = false, enforced_fit and enforces == 0
-  elseif value and cost > 0 and op ~= READ then
+  elseif value and cost ~= 0 and op ~= READ then
     staged[items + 1], staged[items + 2], staged[items + 3], staged[items + 4] = key, enforces, value, lifetime
     items = items + 4
   end

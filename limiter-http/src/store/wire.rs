@@ -6,9 +6,11 @@
 //! batch:  time (0 for the store's) | spare seconds | claim…
 //! claim:  key's index (u32) | algorithm (u8) | op (u8) | enforced (u8) | last of its op (u8)
 //!         | its key can be made up (u8) | old digest (u32) | most overdraft (u32)
-//!         | cost (-1 if it never fits) | limit | time | if a refund, when it was charged
+//!         | cost (-1 if it never fits) | limit | time | if an adjustment, when it was charged
 //! reply:  time | for each claim: wait (-1 for never) | used | renews in
 //! ```
+//!
+//! An adjustment's cost is signed: below zero it is given back.
 
 use std::sync::LazyLock;
 
@@ -49,7 +51,12 @@ pub(crate) struct StoredRule {
 #[derive(Clone, Copy)]
 pub(crate) enum StoreOp {
     Charge,
-    Refund { charged_at: u64 },
+    /// Gives back each claim's cost.
+    Refund {
+        charged_at: u64,
+    },
+    /// Charges each claim's cost, whether or not it fits.
+    Debit,
     Read,
 }
 
@@ -138,15 +145,17 @@ impl Batch {
         let (kind, charged_at) = match op {
             StoreOp::Charge => (0, None),
             StoreOp::Refund { charged_at } => (1, Some(charged_at as f64)),
+            StoreOp::Debit => (1, Some(0.0)),
             StoreOp::Read => (2, None),
         };
         for (number, claim) in (1..).zip(claims) {
             let rule = &rules[claim.rule];
             let index = self.index(rule, claim.caller);
             let is_last = number == claims.len();
-            let cost = match claim.cost.0 <= rule.at_once {
-                true => claim.cost.0 as f64,
-                false => -1.0,
+            let cost = match op {
+                StoreOp::Refund { .. } => -(claim.cost.0 as f64),
+                StoreOp::Charge | StoreOp::Read if claim.cost.0 > rule.at_once => -1.0,
+                _ => claim.cost.0 as f64,
             };
             self.bytes.put_u32_le(index);
             self.bytes

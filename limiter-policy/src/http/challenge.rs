@@ -165,8 +165,12 @@ impl HttpRule {
         self.name.split_once(':').map_or(&self.name, |it| it.0)
     }
 
-    /// The most tokens by which the holders of free passes may overdraw the rule's bucket.
+    /// The most tokens by which the holders of free passes, or settled costs, may overdraw the
+    /// rule's bucket.
     pub fn max_overdraft(&self) -> u32 {
+        if self.cost_header.is_some() {
+            return u32::MAX;
+        }
         let tokens = |it: &Challenge| it.pass.burst.get() + self.algorithm.at_once();
         (self.challenge.as_ref()).map_or(0, |it| tokens(it).try_into().unwrap_or(u32::MAX))
     }

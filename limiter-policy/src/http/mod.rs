@@ -6,6 +6,7 @@ mod escalate;
 mod model;
 pub mod normal;
 mod queue;
+mod quota;
 mod room;
 pub(crate) mod rules;
 pub(crate) mod servers;

@@ -26,7 +26,13 @@ pub struct HttpRule {
     pub callers: Option<u32>,
     /// `rate = "0/s"`: no request fits. `algorithm` then has the least limit, and counts nothing.
     pub blocks: bool,
+    /// False if `concurrent` is the only limit. `algorithm` then has that amount, and counts nothing.
+    pub has_rate: bool,
     pub algorithm: Algorithm,
+    /// The most requests that each caller may have in flight.
+    pub concurrent: Option<u32>,
+    /// The response header or trailer that gives a request's real cost, in lower case.
+    pub cost_header: Option<String>,
     /// Path patterns in normal form, the most specific first. Any other path costs one.
     pub costs: Vec<(String, Cost)>,
     /// If not empty, a response with any other status is refunded.
@@ -40,7 +46,7 @@ pub struct HttpRule {
 impl HttpRule {
     /// How many callers the rule's table has room for.
     pub fn room_for_callers(&self) -> u32 {
-        if self.blocks || (self.key.is_none() && self.per == Per::Total) {
+        if self.fixed_cost().is_some() || (self.key.is_none() && self.per == Per::Total) {
             return 1;
         }
         self.callers.unwrap_or(match self.algorithm {

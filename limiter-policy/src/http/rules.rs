@@ -8,7 +8,7 @@ use limiter_common::rate::{Cost, Rate, Unit};
 
 use super::servers::require_proxy;
 use super::{
-    Algorithm, HttpRule, KeyLists, KeySource, Matching, Queue, QuotaHeaders, Wording, normal,
+    Algorithm, HttpRule, KeyLists, KeySource, Matching, Queue, QuotaHeaders, Wording, normal, quota,
 };
 use crate::parse::rule::{self, Scope};
 use crate::parse::{Field, Parsed, Section};
@@ -38,8 +38,10 @@ fn http_rule(root: &Section, rule: &Section, scope: &mut Scope) -> Parsed<HttpRu
         require_proxy(root, field, "`count_status` needs the response")?;
     }
     let name = scope.name(rule)?;
-    let block = block(rule)?;
-    let algorithm = block.map_or_else(|| algorithm(rule), Ok)?;
+    let block = rule.get("rate").map_or(Ok(None), |_| block(rule))?;
+    let concurrent = quota::concurrent(root, rule)?;
+    let without_rate = quota::without_rate(rule, concurrent)?;
+    let algorithm = block.or(without_rate).map_or_else(|| algorithm(rule), Ok)?;
     let queue = Queue::read(root, rule, &algorithm)?;
     let key = key(rule)?;
     let costs = costs(rule, &algorithm)?;
@@ -57,7 +59,10 @@ fn http_rule(root: &Section, rule: &Section, scope: &mut Scope) -> Parsed<HttpRu
         costs,
         challenge: super::Challenge::read(rule, &algorithm, highest_cost)?,
         blocks: block.is_some(),
+        has_rate: without_rate.is_none(),
         algorithm,
+        concurrent,
+        cost_header: quota::cost_header(root, rule)?,
         queue,
         count_status: rule.each("count_status", |field| field.integer(100..=599))?,
         wording: wording(rule, block.is_some())?,
@@ -112,6 +117,8 @@ fn block(rule: &Section) -> Parsed<Option<Algorithm>> {
         "max_wait",
         "max_waiting",
         "callers",
+        "concurrent",
+        "cost_header",
     ];
     Ok(rule::blocks(rule, "request", &counting)?.map(Algorithm::FixedWindow))
 }
@@ -139,7 +146,10 @@ fn algorithm(rule: &Section) -> Parsed<Algorithm> {
         ));
     }
     let chosen = rule.optional("algorithm", |field| field.choice(&choices))?;
-    let Some((window, most)) = chosen.flatten() else {
+    // A monthly quota with no burst is the calendar's.
+    let is_quota = rate.period() == text::MONTH && rule.get("burst").is_none();
+    let usual = choices[usize::from(is_quota)].1;
+    let Some((window, most)) = chosen.unwrap_or(usual) else {
         return rule::limit(rule).map(Algorithm::Bucket);
     };
     if let Some(burst) = rule.get("burst") {

@@ -4,7 +4,7 @@ use super::{
     Algorithm, ClientAddress, Escalation, HttpRule, KeyLists, KeySource, Queue, Room, Shed, Store,
 };
 use crate::describe::{per_in_words, sources_in_words, worst_instant};
-use crate::text::{counted, printable, series};
+use crate::text::{MONTH, counted, printable, series};
 use crate::{Mode, Policy, Warning, rate_in_words};
 
 impl HttpRule {
@@ -25,9 +25,17 @@ impl HttpRule {
                     counted(limit.burst.get(), "request")
                 )
             }
+            Algorithm::FixedWindow(window) if window.period() == MONTH => {
+                format!("{rate}, in calendar months of UTC")
+            }
             Algorithm::FixedWindow(_) => format!("{rate}, in windows aligned to UTC"),
             Algorithm::SlidingWindow(_) => format!("about {rate}, in a sliding window"),
             Algorithm::SlidingLog(_) => format!("exactly {rate}, in a sliding window"),
+        };
+        let allowance = match (self.concurrent_in_words(), self.has_rate) {
+            (None, _) => format!("send {amount}"),
+            (Some(in_flight), true) => format!("have {in_flight} and send {amount}"),
+            (Some(in_flight), false) => format!("have {in_flight}"),
         };
         let excess = match self.mode {
             Mode::Enforce => {
@@ -46,9 +54,10 @@ impl HttpRule {
         let limit = match self.blocks {
             true => format!("Blocks {requests}; each {excess}."),
             false => {
-                format!("{who} may send {amount}, counting {requests}{costs}; the excess {excess}.")
+                format!("{who} may {allowance}, counting {requests}{costs}; the excess {excess}.")
             }
         };
+        let limit = limit + &self.cost_header_in_words().unwrap_or_default();
         let challenge = (self.challenge.as_ref()).filter(|_| self.mode == Mode::Enforce);
         let limit = limit + &challenge.map(|it| it.in_words()).unwrap_or_default();
         limit + &bans.map(Escalation::in_words).unwrap_or_default()
@@ -94,6 +103,14 @@ impl HttpRule {
             return "It admits nothing.".to_owned();
         }
         let owner = self.key.as_ref().map(|_| "key").or(self.per.owner());
+        if let (Some(each), false) = (self.concurrent, self.has_rate) {
+            let (count, who) = match owner {
+                Some(owner) => (callers, format!("from {}", counted(callers, owner))),
+                None => (1, "however many callers there are".to_owned()),
+            };
+            let most = counted(u128::from(each) * u128::from(count), "request");
+            return format!("{most} in flight, {who}, at any rate.");
+        }
         let (windows, when) = match self.algorithm {
             Algorithm::FixedWindow(_) => (2, " as one window turns into the next"),
             _ => (1, ""),
@@ -147,15 +164,8 @@ impl Policy {
                     "send this rule's paths through [proxy]",
                 ));
             }
-            if self.decide.is_some() && !rule.count_status.is_empty() {
-                warnings.push(Warning::new(
-                    "count-status-unseen",
-                    format!(
-                        "[decide] sees no responses, so there the rule `{}` counts every request",
-                        rule.name
-                    ),
-                    "send this rule's paths through [proxy]",
-                ));
+            if self.decide.is_some() {
+                warnings.extend(rule.unseen_by_decide());
             }
         }
         warnings

@@ -13,7 +13,7 @@ pub use address::{
 };
 pub use lines::{Line, lines};
 pub use quantity::{
-    format_burst, format_duration, format_rate, format_size, parse_burst, parse_duration,
+    MONTH, format_burst, format_duration, format_rate, format_size, parse_burst, parse_duration,
     parse_rate,
 };
 

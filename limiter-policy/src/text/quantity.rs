@@ -8,6 +8,9 @@ use super::{TextError, quoted};
 
 const SECOND: u128 = 1_000_000_000;
 
+/// The period of a rate such as `1000/month`: the average month. A window follows the calendar instead.
+pub const MONTH: Duration = Duration::from_secs(2_629_746);
+
 /// Nanoseconds in each unit, and its names. The first name is the one printed.
 const TIME_UNITS: [(u128, &[&str]); 8] = [
     (604_800 * SECOND, &["week", "weeks", "w"]),
@@ -115,9 +118,18 @@ pub fn parse_rate(text: &str) -> Result<Rate, TextError> {
     };
     let (amount, unit) = parse_amount(amount.trim_end(), EXAMPLE)?;
     let period = period.trim_start();
+    let names_months = period.to_ascii_lowercase().contains("month");
+    let month = period.eq_ignore_ascii_case("month") || period.eq_ignore_ascii_case("1month");
     let period = nanoseconds(period)
         .or_else(|| time_unit(period))
-        .ok_or_else(|| bad("has an unknown unit of time", EXAMPLE))?;
+        .or((month && amount.under == 1).then_some(MONTH.as_nanos()))
+        .ok_or_else(|| match names_months {
+            true => bad(
+                "is not a whole number for one month",
+                "write it as \"1000/month\", or give the period in days, as in \"1000/90d\"",
+            ),
+            false => bad("has an unknown unit of time", EXAMPLE),
+        })?;
     if amount.over == 0 || period == 0 {
         return Err(bad(
             "holds a zero",
@@ -137,6 +149,7 @@ pub fn format_rate(rate: Rate) -> String {
     let (count, unit) = largest_time_unit(rate.period().as_nanos());
     let amount = format_amount(rate.amount(), rate.unit());
     match count {
+        _ if rate.period() == MONTH => format!("{amount}/month"),
         1 => format!("{amount}/{unit}"),
         _ => format!("{amount}/{}", format_duration(rate.period())),
     }
