@@ -1,6 +1,7 @@
 //! The body of a response that has been through the limiter.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -9,7 +10,9 @@ use http::request::Parts;
 use http::{Method, Response, Version};
 use http_body::{Body, Frame, SizeHint};
 
+use crate::settlement::CostHeaders;
 use crate::shed::Slot;
+use crate::{InFlight, Settlement};
 
 pin_project_lite::pin_project! {
     /// The application's body, or the limiter's own.
@@ -19,6 +22,31 @@ pin_project_lite::pin_project! {
         streamed: Option<B>,
         whole: Bytes,
         slot: Option<Slot>,
+        ending: Option<Box<Ending>>,
+    }
+}
+
+/// What `concurrent` and `cost_header` need of the end of a body.
+#[derive(Debug)]
+pub(crate) struct Ending {
+    pub _in_flight: Option<InFlight>,
+    pub settlement: Option<Settlement>,
+    pub cost_headers: Option<Arc<CostHeaders>>,
+}
+
+impl Ending {
+    /// Settles from a body's last frame, and gives what the client gets of it.
+    fn finish(self, mut frame: Frame<Bytes>) -> Option<Frame<Bytes>> {
+        if let (Some(trailers), Some(names)) = (frame.trailers_mut(), &self.cost_headers) {
+            if let Some(settlement) = &self.settlement {
+                settlement.settle_from(trailers);
+            }
+            names.remove_from(trailers);
+            if trailers.is_empty() {
+                return None;
+            }
+        }
+        Some(frame)
     }
 }
 
@@ -34,6 +62,7 @@ impl<B> ResponseBody<B> {
             streamed: Some(body),
             whole: Bytes::new(),
             slot: None,
+            ending: None,
         }
     }
 
@@ -43,6 +72,7 @@ impl<B> ResponseBody<B> {
             streamed: None,
             whole,
             slot: None,
+            ending: None,
         }
     }
 
@@ -58,13 +88,17 @@ impl<B> ResponseBody<B> {
     pub(crate) fn hold(&mut self, slot: Slot) {
         self.slot = Some(slot);
     }
+
+    pub(crate) fn end_with(&mut self, ending: Ending) {
+        self.ending = Some(Box::new(ending));
+    }
 }
 
 impl<B> ResponseBody<ResponseBody<B>> {
     #[doc(hidden)]
     pub fn flatten(self) -> ResponseBody<B> {
         let mut inner = (self.streamed).unwrap_or_else(|| ResponseBody::whole(self.whole));
-        inner.slot = self.slot;
+        (inner.slot, inner.ending) = (self.slot, self.ending);
         inner
     }
 }
@@ -85,8 +119,16 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         let this = self.project();
         match this.streamed.as_pin_mut() {
-            Some(body) => {
-                let frame = body.poll_frame(cx);
+            Some(mut body) => {
+                let mut frame = body.as_mut().poll_frame(cx);
+                // The leases go before the last bytes, which the client's next request may follow.
+                if let Some(ending) = this.ending.take_if(|_| match &frame {
+                    Poll::Ready(Some(Ok(frame))) => frame.is_trailers() || body.is_end_stream(),
+                    other => other.is_ready(),
+                }) && let Poll::Ready(Some(Ok(last))) = frame
+                {
+                    frame = Poll::Ready(ending.finish(last).map(Ok));
+                }
                 if let Poll::Ready(None) = frame {
                     *this.slot = None;
                 }

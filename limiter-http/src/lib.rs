@@ -56,6 +56,7 @@ mod engine;
 #[doc(hidden)]
 mod escalation;
 mod layer;
+mod leases;
 mod limiter;
 mod origin;
 #[doc(hidden)]
@@ -71,6 +72,7 @@ mod replay;
 mod room;
 #[doc(hidden)]
 mod sample;
+mod settlement;
 #[doc(hidden)]
 mod shed;
 #[doc(hidden)]
@@ -87,8 +89,10 @@ pub use clock::Clock;
 pub use engine::{Counts, Engine, Rule, TableError};
 use internal::*;
 pub use layer::{Limit, LimitLayer};
+pub use leases::InFlight;
 pub use limiter::{Limiter, LoadError};
 pub use origin::Origin;
+pub use settlement::Settlement;
 pub use usage::UsageError;
 
 /// Reads a policy and the files that it names, for [`Limiter::new`] and [`Limiter::reload`].

@@ -117,7 +117,7 @@ impl Limiter {
         F: Future<Output = Result<Response<R>, E>>,
     {
         let pipeline = self.owned_pipeline();
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
         let request = LiveRequest {
             head: &head,
             origin: &origin,
@@ -125,6 +125,7 @@ impl Limiter {
         };
         let mut permit = pipeline.run(&request, Deployment::Inline).await;
         let Some(refusal) = permit.refusal(&request) else {
+            permit.extend(&mut head, self);
             let response = next(Request::from_parts(head, body), permit.slot.clone()).await?;
             return Ok(permit.settle(response));
         };

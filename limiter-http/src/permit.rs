@@ -4,15 +4,17 @@ use std::net::IpAddr;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
-use http::header::{CACHE_CONTROL, SET_COOKIE};
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http::header::{CACHE_CONTROL, SET_COOKIE, UPGRADE};
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 
 use crate::backend::Receipt;
+use crate::body::Ending;
 use crate::challenge::Challenges;
 use crate::shed::Slot;
 use crate::{
-    Decision, Format, Listing, Moment, Notice, Pipeline, Reading, RequestView, ResponseBody, Rule,
-    cors, quota,
+    Decision, Format, InFlight, Limiter, Listing, Moment, Notice, Pipeline, Reading, RequestView,
+    ResponseBody, Rule, Settlement, cors, quota,
 };
 
 static DENIED: LazyLock<Notice> = LazyLock::new(|| {
@@ -35,6 +37,8 @@ pub struct Permit<'p> {
     pub(crate) challenges: Option<&'p Challenges>,
     pub(crate) challenge_pass: Option<HeaderValue>,
     pub(crate) slot: Option<Slot>,
+    pub(crate) in_flight: Option<InFlight>,
+    settlement: Option<Settlement>,
 }
 
 impl<'p> Permit<'p> {
@@ -57,6 +61,8 @@ impl<'p> Permit<'p> {
             challenges: None,
             challenge_pass: None,
             slot: None,
+            in_flight: None,
+            settlement: None,
         }
     }
 
@@ -83,9 +89,9 @@ impl<'p> Permit<'p> {
                 match (self.challenges.and_then(page), claim.reading.wait) {
                     (Some(challenge), _) => challenge,
                     (None, Reading::NEVER) => notices.never_fits.response(format(), None),
-                    (None, wait) => {
-                        (notices.over_limit).response(format(), Some(wait.to_duration()))
-                    }
+                    (None, wait) => notices
+                        .reached(claim)
+                        .response(format(), Some(wait.to_duration())),
                 }
             }
         };
@@ -131,10 +137,42 @@ impl<'p> Permit<'p> {
         }
     }
 
-    /// Settles with the application's response, whose body keeps the shedder's slot until it ends.
+    /// Gives an admitted request the extensions through which the application settles its cost, and
+    /// keeps an upgraded connection in flight.
+    #[inline]
+    pub(crate) fn extend(&mut self, head: &mut Parts, limiter: &Limiter) {
+        if self.pipeline.cost_headers.is_some()
+            && let Some(settlement) = Settlement::of(self, limiter)
+        {
+            head.extensions.insert(settlement.clone());
+            self.settlement = Some(settlement);
+        }
+        if let Some(in_flight) = &self.in_flight
+            && (head.headers.contains_key(UPGRADE) || head.method == Method::CONNECT)
+        {
+            head.extensions.insert(in_flight.clone());
+        }
+    }
+
+    /// Settles with the application's response, whose body keeps the shedder's slot and the leases
+    /// until it ends.
     pub fn settle<B>(mut self, response: Response<B>) -> Response<ResponseBody<B>> {
         let mut response = response.map(ResponseBody::streamed);
         self.settle_status(response.status().as_u16());
+        if let Some(settlement) = &self.settlement {
+            settlement.settle_head(response.headers(), &mut self.decision.claims);
+        }
+        let cost_headers = &self.pipeline.cost_headers;
+        if let Some(names) = cost_headers {
+            names.remove_from(response.headers_mut());
+        }
+        if cost_headers.is_some() || self.in_flight.is_some() {
+            response.body_mut().end_with(Ending {
+                _in_flight: self.in_flight.take(),
+                settlement: self.settlement.take(),
+                cost_headers: cost_headers.clone(),
+            });
+        }
         self.write_headers(response.headers_mut());
         if !self.decision.claims.is_empty() {
             cors::expose_quota(response.headers_mut());

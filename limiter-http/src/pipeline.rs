@@ -14,7 +14,9 @@ use crate::backend::{self, Backend, Receipt};
 use crate::challenge::{self, Challenges, Secret};
 use crate::engine::subject::Subject;
 use crate::escalation::PendingOffences;
+use crate::leases::Leases;
 use crate::room::Entry;
+use crate::settlement::CostHeaders;
 use crate::{
     Claim, Clock, Cost, Decision, Engine, Format, Listing, LoadError, Notice, Observed, Observer,
     Permit, RequestView, Rule, Sample, Sampler, cors,
@@ -45,6 +47,8 @@ pub struct Pipeline {
     preflights: Memory,
     pub(crate) admission: Arc<Admission>,
     pub(crate) challenges: Option<Arc<Challenges>>,
+    leases: Option<Arc<Leases>>,
+    pub(crate) cost_headers: Option<Arc<CostHeaders>>,
     pub(crate) shared: Arc<Shared>,
 }
 
@@ -75,6 +79,8 @@ impl Pipeline {
             engine: Arc::new(engine),
             admission: Arc::default(),
             challenges: None,
+            leases: None,
+            cost_headers: None,
             shared: Arc::new(Shared {
                 clock,
                 samples: Sampler::default(),
@@ -96,6 +102,8 @@ impl Pipeline {
         let challenges = Challenges::new(&engine, lists, secret, backend.store(), last);
         Ok(Self {
             challenges: challenges.map(Arc::new),
+            leases: Leases::new(policy, backend.store(), self.leases.as_deref()).map(Arc::new),
+            cost_headers: CostHeaders::of(policy),
             preflights: Memory::new(preflight_rule, clock),
             engine: Arc::new(engine),
             backend,
@@ -134,17 +142,16 @@ impl Pipeline {
             }
         }
         let mut challenged = challenge::Outcome::default();
-        let charged = match challenges {
-            None => backend.charge(&mut decision.claims).get().await,
-            Some(challenges) => {
-                let (claims, now) = (&mut decision.claims, self.shared.clock.now());
-                (challenges.charge(
-                    (backend, now),
-                    claims,
-                    (request, deployment),
-                    &mut challenged,
-                ))
-                .await
+        let (claims, mut in_flight) = (&mut decision.claims, None);
+        let charged = match (self.leases_for(rules, claims, deployment), challenges) {
+            (None, None) => backend.charge(claims).get().await,
+            (None, Some(challenges)) => {
+                let backend = (backend, self.shared.clock.now());
+                (challenges.charge(backend, claims, (request, deployment), &mut challenged)).await
+            }
+            (Some(leases), _) => {
+                let challenge = (challenges, &mut challenged);
+                Box::pin(leases.charge(self, claims, request, challenge, &mut in_flight)).await
             }
         };
         let receipt = charged.unwrap_or_else(|_| {
@@ -157,7 +164,7 @@ impl Pipeline {
         });
         let mut permit = Permit::new(self, rules, request, decision, receipt);
         (permit.pass, permit.challenge_pass) = (pass, challenged.pass);
-        permit.challenges = challenges;
+        (permit.challenges, permit.in_flight) = (challenges, in_flight);
         let delay = admission::queue(&mut permit, deployment);
         self.record(request, &permit);
         if let Some(answer) = answer.or(challenged.answer.map(|it| *it)) {
@@ -195,7 +202,8 @@ impl Pipeline {
         }
         let receipt = backend.peek(&mut decision.claims);
         if !decision.is_refused() {
-            return None;
+            let leases = self.leases_for(rules, &decision.claims, Deployment::Inline)?;
+            leases.peek(&mut decision.claims).then_some(())?;
         }
         let mut permit = Permit::new(self, rules, request, decision, receipt);
         permit.challenges = challenges;
@@ -208,6 +216,14 @@ impl Pipeline {
         let mut claims = self.engine.claims_by_address(client);
         self.backend.read(&mut claims).get().await;
         claims
+    }
+
+    /// Only the layer and the proxy see a request end.
+    #[inline]
+    fn leases_for(&self, rules: &[Rule], claims: &[Claim], by: Deployment) -> Option<&Leases> {
+        let is_limited = |claim: &Claim| rules[claim.rule].spec().concurrent.is_some();
+        (self.leases.as_deref())
+            .filter(|_| by == Deployment::Inline && claims.iter().any(is_limited))
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use limiter_common::rate::Cost;
 use limiter_policy::http::{HttpRule, QuotaHeaders};
 
 use crate::refusal::whole_seconds;
-use crate::{Decision, Reading, Rule, Verdict};
+use crate::{Decision, Quota, Reading, Rule, Verdict};
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 const REMAINING: HeaderName = HeaderName::from_static("ratelimit");
@@ -30,6 +30,8 @@ pub(crate) fn problem_members(rule: &HttpRule) -> serde_json::Value {
 pub(crate) struct Fields {
     style: QuotaHeaders,
     policy: HeaderValue,
+    /// The policy under `concurrent`.
+    in_flight_policy: HeaderValue,
     remaining_start: String,
 }
 
@@ -40,7 +42,11 @@ impl Fields {
         let window = whole_seconds(rate.period());
         let scaled = u128::from(rate.amount()) * u128::from(window) * 1_000_000_000;
         let quota = scaled / rate.period().as_nanos();
+        let (name, most) = (&rule.name, rule.concurrent.unwrap_or(0));
         Self {
+            in_flight_policy: value(
+                format!("\"{name}\";q={most};qu=\"concurrent-requests\"").into(),
+            ),
             style: rule.wording.quota_headers,
             policy: value(format!("\"{}\";q={quota};w={window}", rule.name).into()),
             remaining_start: format!("\"{}\";r=", rule.name),
@@ -55,11 +61,22 @@ pub(crate) fn write(rules: &[Rule], decision: &Decision, headers: &mut HeaderMap
     for claim in decision.by_rule().filter(|claim| claim.enforced) {
         let rule = &rules[claim.rule];
         let fields = &rule.notices.fields;
-        let charged = match claim.verdict {
-            Verdict::Admitted => claim.cost,
-            _ => Cost(0),
+        let is_admitted = claim.verdict == Verdict::Admitted;
+        let (policy, limit, quota) = match rule.spec().concurrent.map(u64::from) {
+            Some(most) if claim.reads_in_flight => {
+                let quota = Quota {
+                    remaining: most.saturating_sub(claim.reading.used + u64::from(is_admitted)),
+                    renews_in: claim.reading.renews_in.to_duration(),
+                };
+                (&fields.in_flight_policy, most, quota)
+            }
+            Some(_) if !rule.spec().has_rate => continue,
+            _ => {
+                let charged = if is_admitted { claim.cost } else { Cost(0) };
+                let quota = rule.counters().quota(&claim.reading, charged);
+                (&fields.policy, rule.spec().algorithm.at_once(), quota)
+            }
         };
-        let quota = rule.counters().quota(&claim.reading, charged);
         let seconds = whole_seconds(match claim.reading.wait {
             wait if claim.reading.fits() || wait == Reading::NEVER => quota.renews_in,
             wait => wait.to_duration(),
@@ -67,10 +84,8 @@ pub(crate) fn write(rules: &[Rule], decision: &Decision, headers: &mut HeaderMap
         match fields.style {
             QuotaHeaders::Ietf => {
                 policies = Some(match policies {
-                    None => fields.policy.clone(),
-                    Some(others) => {
-                        value([others.as_bytes(), fields.policy.as_bytes()].join(&b", "[..]))
-                    }
+                    None => policy.clone(),
+                    Some(others) => value([others.as_bytes(), policy.as_bytes()].join(&b", "[..])),
                 });
                 let (mut remaining, mut reset) = (itoa::Buffer::new(), itoa::Buffer::new());
                 let parts = [
@@ -93,7 +108,7 @@ pub(crate) fn write(rules: &[Rule], decision: &Decision, headers: &mut HeaderMap
                     0
                 };
                 if tightest.is_none_or(|(_, left, wait)| (remaining, wait) < (left, seconds)) {
-                    tightest = Some((rule.spec().algorithm.at_once(), remaining, seconds));
+                    tightest = Some((limit, remaining, seconds));
                 }
             }
             QuotaHeaders::Off => {}

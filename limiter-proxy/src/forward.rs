@@ -6,7 +6,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 
-use http::header::EXPECT;
+use http::header::{EXPECT, TE};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body::Body;
@@ -14,7 +14,7 @@ use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use limiter_http::internal::{Format, Slot, X_FORWARDED_PROTO, wants_head_only};
-use limiter_http::{Origin, ResponseBody};
+use limiter_http::{InFlight, Origin, ResponseBody, Settlement};
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_local;
 
@@ -136,6 +136,12 @@ async fn forward(
     ctx.was_refused.set(false);
     let upgrade = head.extensions.remove::<OnUpgrade>();
     let upgrade = upgrade.filter(|_| headers::is_websocket_upgrade(&head.headers));
+    let in_flight = head.extensions.remove::<InFlight>();
+    let settlement = head.extensions.remove::<Settlement>();
+    if settlement.is_some() {
+        // Some servers send a trailer only to a client that says it takes them.
+        (head.headers).append(TE, const { HeaderValue::from_static("trailers") });
+    }
     rewrite(ctx, upstream, &mut head)?;
     if upgrade.is_some() {
         headers::set_websocket_upgrade(&mut head.headers);
@@ -150,14 +156,16 @@ async fn forward(
         let client = upgrade
             .filter(|_| to_websocket)
             .ok_or(ProxyError::UnsupportedResponse)?;
-        spawn_local(tunnel(ctx.clone(), client, conn));
+        spawn_local(tunnel((ctx.clone(), in_flight), client, conn));
         headers::set_websocket_upgrade(response.headers_mut());
         return Ok(response.map(|_| ResponseBody::default()));
     }
     let is_success = response.status().is_success();
+    let unsettled = settlement.filter(|it| it.is_announced_in(response.headers()));
     Ok(response.map(|body| {
         ResponseBody::streamed(Download {
-            body,
+            body: Some(body),
+            unsettled,
             conn: Some(conn),
             upstream: upstream.clone(),
             streaming: ctx.activity.stream(),
@@ -199,8 +207,12 @@ fn fail(ctx: &ConnCtx, upstream: &Upstream, error: &ProxyError, format: Format) 
     response
 }
 
-/// Joins the two ends of a WebSocket. Holding `_ctx` makes a drain wait for it.
-async fn tunnel(_ctx: Rc<ConnCtx>, client: OnUpgrade, conn: Box<UpstreamConn>) -> Option<()> {
+/// Joins the two ends of a WebSocket. `_held` makes a drain wait for it, and keeps its leases.
+async fn tunnel(
+    _held: (Rc<ConnCtx>, Option<InFlight>),
+    client: OnUpgrade,
+    conn: Box<UpstreamConn>,
+) -> Option<()> {
     let (mut upstream, buffered) = conn.into_upgraded()?;
     let mut client = TokioIo::new(client.await.ok()?);
     // Either end may close at any time, which is no error.

@@ -107,6 +107,15 @@ impl Coverage {
         notes.extend(challenging.map(|rule| {
             format!("A log cannot show who would have had a pass, so all whom `{}` would challenge are counted as refused.", rule.name)
         }));
+        for rule in &policy.http {
+            let name = &rule.name;
+            notes.extend(rule.concurrent.map(|_| {
+                format!("A log does not show which requests were in flight together, so the `concurrent` of `{name}` refuses none here.")
+            }));
+            notes.extend(rule.cost_header.as_ref().map(|_| {
+                format!("A log does not show the cost that a response named, so `{name}` charges only the cost on arrival here.")
+            }));
+        }
         notes.extend(policy.rooms.iter().map(|room| {
             format!("The room `{}` is left out, since a log cannot show who would have waited. The rules count its requests as if everyone had a pass.", room.name)
         }));

@@ -88,7 +88,6 @@ pub(crate) struct ChargeTime {
 }
 
 impl<'b> Receipt<'b> {
-    #[expect(dead_code, reason = "`cost_header` is not settled yet")]
     pub fn time(&self) -> ChargeTime {
         ChargeTime {
             at: self.at,

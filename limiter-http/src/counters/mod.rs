@@ -271,7 +271,12 @@ impl Counters {
                 renews_in: reading.renews_in.to_duration(),
             };
         };
-        let debt = Ticks(reading.used + gcra.price(charged).0);
+        // A settled cost may be above the burst.
+        let price = match charged.0 > self.at_once {
+            true => gcra.unit().saturating_mul(charged.0),
+            false => gcra.price(charged).0,
+        };
+        let debt = Ticks(reading.used.saturating_add(price));
         let remaining = gcra.tokens(debt, Ticks(0));
         let debt_with_one_more = gcra.price(Cost(self.at_once.saturating_sub(remaining + 1)));
         Quota {

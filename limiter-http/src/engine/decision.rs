@@ -50,6 +50,8 @@ pub struct Claim {
     /// The tokens by which this claim may overdraw a bucket.
     pub overdraft: u32,
     pub reading: Reading,
+    /// The reading is of the caller's requests in flight, under `concurrent`, and not of its rate.
+    pub reads_in_flight: bool,
     pub verdict: Verdict,
 }
 
@@ -75,6 +77,7 @@ impl Claim {
             enforced,
             overdraft: 0,
             reading: Reading::default(),
+            reads_in_flight: false,
             verdict: Verdict::Uncharged,
         }
     }

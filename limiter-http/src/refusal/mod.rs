@@ -13,10 +13,10 @@ use html_escape::encode_quoted_attribute as escaped;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
 use limiter_policy::http::HttpRule;
-use limiter_policy::rate_in_words;
 use limiter_policy::text::counted;
 use serde_json::{Value, json};
 
+use crate::Claim;
 use crate::quota::{self, Fields};
 
 pub(crate) const PAGE: &str = include_str!("page.html");
@@ -150,13 +150,15 @@ fn advice(seconds: u64) -> String {
 pub(crate) struct RuleNotices {
     pub fields: Fields,
     pub over_limit: Notice,
+    /// `None` without `concurrent`.
+    in_flight: Option<Box<Notice>>,
     /// For a rule that blocks, or a cost from the application that is above all that the rule allows at once.
     pub never_fits: Notice,
 }
 
 impl RuleNotices {
     pub fn new(rule: &HttpRule, page: Option<&str>) -> Self {
-        let (name, rate) = (&rule.name, rate_in_words(rule.algorithm.rate()));
+        let name = &rule.name;
         let notice = |sentence| Notice {
             page: page.map(str::to_owned),
             members: quota::problem_members(rule),
@@ -165,21 +167,33 @@ impl RuleNotices {
                 sentence,
             )
         };
-        let usual = || match rule.prefix() {
-            Some(_) => format!("You have reached the \"{name}\" limit of {rate}."),
-            None => format!("Callers together have reached the \"{name}\" limit of {rate}."),
-        };
+        let who = rule.prefix().map_or("Callers together", |_| "You");
+        let reached = |limit| format!("{who} have reached the \"{name}\" limit of {limit}.");
+        let usual = || reached(rule.rate_limit_in_words());
+        // In a rule with both limits, `message` speaks of the rate.
+        let own = rule.wording.message.clone().filter(|_| !rule.has_rate);
+        let in_flight = (rule.concurrent_in_words()).map(|it| own.unwrap_or_else(|| reached(it)));
         let blocked = || format!("The \"{name}\" rule blocks this request.");
         let most = rule.algorithm.at_once();
         Self {
             fields: Fields::new(rule),
             over_limit: notice(rule.wording.message.clone().unwrap_or_else(usual)),
+            in_flight: in_flight.map(|sentence| Box::new(notice(sentence))),
             never_fits: notice(match rule.blocks {
                 true => rule.wording.message.clone().unwrap_or_else(blocked),
                 false => format!(
                     "This request costs more than the {most} that the \"{name}\" limit allows at once."
                 ),
             }),
+        }
+    }
+
+    /// The notice of the limit that this claim must wait for.
+    #[inline]
+    pub fn reached(&self, claim: &Claim) -> &Notice {
+        match (claim.reads_in_flight, &self.in_flight) {
+            (true, Some(in_flight)) => in_flight,
+            _ => &self.over_limit,
         }
     }
 }

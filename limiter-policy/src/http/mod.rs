@@ -19,6 +19,7 @@ pub use endpoint::{ListenAddress, Upstream};
 pub use escalate::{Escalation, Penalty};
 pub use model::*;
 pub use queue::Queue;
+pub use quota::MAX_SETTLED_COST;
 pub use room::Room;
 pub use rules::parse_path;
 pub use servers::{Decide, Proxy, Role, TlsFiles};

@@ -7,11 +7,13 @@ use limiter_common::rate::{Cost, Rate, Unit};
 use super::rules::is_token;
 use super::servers::require_proxy;
 use super::{Algorithm, HttpRule};
-use crate::Warning;
 use crate::parse::{Field, Parsed, Section};
-use crate::text::{TextError, counted, quoted};
+use crate::text::{TextError, counted, format_count, quoted};
+use crate::{Warning, rate_in_words};
 
 const MAX_CONCURRENT: u32 = 100_000;
+/// A response that names a higher cost is charged this.
+pub const MAX_SETTLED_COST: u64 = 1_000_000_000;
 /// A response cannot do without these, and a cost header is removed.
 const RESERVED_HEADERS: [&str; 7] = [
     "connection",
@@ -103,6 +105,20 @@ impl HttpRule {
     /// Whether a response may change what its request was charged.
     pub fn is_settled(&self) -> bool {
         self.cost_header.is_some() || !self.count_status.is_empty()
+    }
+
+    /// What a caller who is refused by the rate has reached. A bucket of `1000/day` with a burst of 50
+    /// refuses long before the thousandth request.
+    pub fn rate_limit_in_words(&self) -> String {
+        let (rate, at_once) = (self.algorithm.rate(), self.algorithm.at_once());
+        match at_once < rate.amount() && rate.period() > Duration::from_secs(1) {
+            true => format!(
+                "{} at once, then {}",
+                format_count(at_once),
+                rate_in_words(rate)
+            ),
+            false => rate_in_words(rate),
+        }
     }
 
     /// `2 requests in flight`.

@@ -1,21 +1,29 @@
 //! A response's body, streamed to the client.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
+use limiter_http::Settlement;
 
 use super::conn::UpstreamConn;
 use super::pool::Upstream;
 use crate::activity::Streaming;
 use crate::error::ProxyError;
 
+/// How long a response is read for its cost after its client has left.
+const MAX_WAIT_FOR_COST: Duration = Duration::from_secs(60);
+
 /// Drives the upstream connection, and returns it to the pool when dropped.
 pub struct Download {
-    pub body: Incoming,
+    pub body: Option<Incoming>,
+    /// The response has announced its cost as a trailer, which has not come yet.
+    pub unsettled: Option<Settlement>,
     pub conn: Option<Box<UpstreamConn>>,
     pub upstream: Rc<Upstream>,
     pub streaming: Streaming,
@@ -32,28 +40,56 @@ impl Body for Download {
         cx: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, ProxyError>>> {
         let Self {
-            body,
+            body: Some(body),
             conn: Some(conn),
+            unsettled,
             ..
         } = self.get_mut()
         else {
             return Poll::Ready(None);
         };
-        let frame = ready!(conn.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx)))?;
-        Poll::Ready(frame.map(|frame| frame.map_err(|error| conn.classify(error))))
+        let frame = ready!(conn.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx)));
+        unsettled.take_if(|_| !matches!(&frame, Ok(Some(Ok(frame))) if frame.is_data()));
+        Poll::Ready(frame?.map(|frame| frame.map_err(|error| conn.classify(error))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.body.as_ref().is_none_or(Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        self.body.as_ref().map(Body::size_hint).unwrap_or_default()
+    }
+}
+
+impl Download {
+    /// Otherwise a client could read all but the end of a response, and never pay for it.
+    async fn read_cost(mut self, settlement: Settlement) {
+        while let Some(Ok(frame)) = poll_fn(|cx| Pin::new(&mut self).poll_frame(cx)).await {
+            if let Some(trailers) = frame.trailers_ref() {
+                settlement.settle_from(trailers);
+            }
+        }
     }
 }
 
 impl Drop for Download {
     fn drop(&mut self) {
+        if let Some(settlement) = self.unsettled.take()
+            && !self.is_end_stream()
+        {
+            let rest = Self {
+                body: self.body.take(),
+                unsettled: None,
+                conn: self.conn.take(),
+                upstream: self.upstream.clone(),
+                streaming: self.streaming.clone(),
+                is_success: self.is_success,
+            };
+            tokio::task::spawn_local(async {
+                tokio::time::timeout(MAX_WAIT_FOR_COST, rest.read_cost(settlement)).await
+            });
+        }
         match self.conn.take() {
             Some(mut conn) if self.is_success && conn.progress.is_sending() => {
                 let streaming = self.streaming.clone();

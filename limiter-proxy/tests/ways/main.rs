@@ -2,11 +2,14 @@
 
 mod cases;
 mod challenge;
+mod concurrent;
 mod cors;
+mod costs;
 mod decide;
 mod escalation;
 mod like_nginx;
 mod overload;
+mod parity;
 mod proxy;
 mod readings;
 mod refusals;

@@ -50,6 +50,7 @@ fn the_manual_lists_every_command_of_every_script() {
         include_str!("../../../limiter-http/src/store/probe.lua"),
         include_str!("../../../limiter-http/src/store/table.lua"),
         include_str!("../../../limiter-http/src/room/swap.lua"),
+        include_str!("../../../limiter-http/src/leases/hold.lua"),
     ];
     let calls = scripts
         .iter()

@@ -5,6 +5,7 @@ mod connections;
 mod failures;
 mod headers;
 mod protocols;
+mod quotas;
 mod reloads;
 mod targets;
 

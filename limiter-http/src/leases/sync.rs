@@ -1,0 +1,139 @@
+//! Keeps this host's leases in the store.
+//!
+//! Each call states how many leases of one caller this host holds, never by how many that changed.
+//! So the next renewal repairs a lost call or an emptied store. One task makes the calls, a round at
+//! a time, so that an older count cannot overtake a newer one.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use redis::Script;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+
+use super::table::{Key, Table};
+use super::{Grant, Holder};
+use crate::Unavailable;
+use crate::store::{Store, StoreClient};
+
+static HOLD: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("hold.lua")));
+
+/// A host's leases end this long after it last renewed them.
+const LEASE_SECONDS: u32 = 10;
+const RENEW_EVERY: Duration = Duration::from_secs(2);
+/// A client may have read a whole response before its host's release has reached the store. So a
+/// refusal is checked once more, after this.
+const RELEASE_GRACE: Duration = Duration::from_millis(20);
+/// The most callers in one round for requests, and as many again for renewals.
+const MAX_CALLS: usize = 128;
+
+#[derive(Clone)]
+pub(super) struct LeaseSync {
+    client: Arc<StoreClient>,
+    /// A caller whose count has changed, or who wants another lease.
+    inbox: mpsc::UnboundedSender<(Key, Option<Waiter>)>,
+}
+
+struct Waiter {
+    holder: Arc<Holder>,
+    most: u32,
+    /// A failure closes it.
+    reply: oneshot::Sender<Grant>,
+}
+
+impl LeaseSync {
+    /// Keeps the `last` one's task, unless the store has changed.
+    pub fn new(store: &Store, table: &Arc<Table>, last: Option<&Self>) -> Self {
+        if let Some(last) = last.filter(|last| Arc::ptr_eq(&last.client, &store.client)) {
+            return last.clone();
+        }
+        let (client, (inbox, received)) = (store.client.clone(), mpsc::unbounded_channel());
+        store.spawn(serve(client.clone(), table.clone(), received));
+        Self { client, inbox }
+    }
+
+    pub async fn acquire(
+        &self,
+        holder: &Arc<Holder>,
+        key: Key,
+        most: u32,
+    ) -> Result<Grant, Unavailable> {
+        let ask = || {
+            let (holder, (reply, replied)) = (holder.clone(), oneshot::channel());
+            let waiter = Waiter {
+                holder,
+                most,
+                reply,
+            };
+            if !self.client.is_down() {
+                drop(self.inbox.send((key, Some(waiter))));
+            }
+            replied
+        };
+        let grant = ask().await.map_err(|_| Unavailable)?;
+        if grant.lease.is_some() {
+            return Ok(grant);
+        }
+        sleep(RELEASE_GRACE).await;
+        Ok(ask().await.unwrap_or(grant))
+    }
+
+    pub fn released(&self, key: Key) {
+        drop(self.inbox.send((key, None)));
+    }
+}
+
+/// Ends when no policy and no lease uses it.
+async fn serve(
+    client: Arc<StoreClient>,
+    table: Arc<Table>,
+    mut inbox: mpsc::UnboundedReceiver<(Key, Option<Waiter>)>,
+) {
+    let mut renewal = interval(RENEW_EVERY);
+    renewal.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut to_renew = Vec::new();
+    loop {
+        let mut first = None;
+        if to_renew.is_empty() {
+            tokio::select! {
+                biased;
+                _ = renewal.tick() => to_renew = table.keys(),
+                received = inbox.recv() => match received {
+                    None => return,
+                    received => first = received,
+                },
+            }
+        }
+        let mut round = HashMap::<Key, Vec<Waiter>>::default();
+        while round.len() < MAX_CALLS
+            && let Some((key, waiter)) = first.take().or_else(|| inbox.try_recv().ok())
+        {
+            round.entry(key).or_default().extend(waiter);
+        }
+        for key in to_renew.drain(to_renew.len().saturating_sub(MAX_CALLS)..) {
+            round.entry(key).or_default();
+        }
+        let call = |(key, waiters)| hold(client.clone(), table.clone(), key, waiters);
+        JoinSet::from_iter(round.into_iter().map(call))
+            .join_all()
+            .await;
+    }
+}
+
+/// Writes this host's count for one caller, with as many of the `waiters` as fit.
+async fn hold(client: Arc<StoreClient>, table: Arc<Table>, key: Key, waiters: Vec<Waiter>) {
+    let most = waiters.last().map_or(0, |waiter| waiter.most);
+    let name = format!("leases:{:016x}:{:x}", key.rule, key.caller.bits());
+    let mut call = HOLD.key(client.key(&name));
+    call.arg(&table.id.to_le_bytes()[..]);
+    call.arg((table.count(key), waiters.len(), most, LEASE_SECONDS));
+    let deadline = Instant::now() + client.settings.spec.deadline;
+    if let Ok(elsewhere) = client.call(&call, deadline).await {
+        for Waiter { holder, reply, .. } in waiters {
+            // If the client has gone, dropping the grant releases its lease.
+            drop(reply.send(holder.grant(key, most, elsewhere)));
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! `concurrent` and `cost_header` over streams and WebSockets.
+
+use limiter_tests::eventually;
+use limiter_tests::http::head;
+
+use super::{CHUNKED, OK, in_flight, proxy};
+use crate::costs::{budget, until_used};
+use crate::rig::{Rig, block_on};
+
+const ONE: &str = "http = [{ name = 'r', concurrent = 1 }]";
+const ANNOUNCED: &str =
+    "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\nTrailer: X-Used, X-Sum\r\n\r\n";
+
+fn is_free(rig: &Rig) -> bool {
+    let origin = limiter_http::Origin::new([127, 0, 0, 1].into());
+    let application = async |_| Ok::<_, ()>(http::Response::new(()));
+    let response = block_on(
+        rig.limiter
+            .handle(http::Request::new(()), origin, application),
+    );
+    response.unwrap().status() == 200
+}
+
+#[test]
+fn a_stream_is_in_flight_until_it_ends_or_its_client_leaves() {
+    for client_leaves in [false, true] {
+        let (rig, upstream) = proxy(ONE, "");
+        let (mut client, mut served, _) = in_flight(&rig, &upstream, &head("GET /", &[]));
+        served.send(CHUNKED).send("1\r\na\r\n");
+        assert_eq!(client.read_head().unwrap().status(), 200);
+        assert_eq!(rig.ask("GET /", &[]).status(), 429);
+        if client_leaves {
+            drop(client);
+            eventually("it is free", || is_free(&rig));
+        } else {
+            served.send("0\r\n\r\n");
+            while client.line().unwrap() != "0" {}
+            assert!(is_free(&rig));
+        }
+    }
+}
+
+#[test]
+fn a_websocket_is_in_flight_until_it_closes() {
+    let (rig, upstream) = proxy(ONE, "");
+    let upgrade = ["Connection: Upgrade", "Upgrade: websocket"];
+    let (mut client, mut served, _) = in_flight(&rig, &upstream, &head("GET /", &upgrade));
+    served.send(&format!(
+        "HTTP/1.1 101 -\r\n{}\r\n\r\nfirst\n",
+        upgrade.join("\r\n")
+    ));
+    assert_eq!(
+        (client.response().status(), client.line().unwrap()),
+        (101, "first".into())
+    );
+    assert_eq!(rig.ask("GET /", &upgrade).status(), 429);
+    drop((client, served));
+    eventually("it is free", || is_free(&rig));
+}
+
+#[test]
+fn a_failure_of_the_upstream_frees_the_lease() {
+    let (rig, upstream) = proxy(ONE, "");
+    let (mut client, served, _) = in_flight(&rig, &upstream, &head("GET /", &[]));
+    drop(served);
+    assert_eq!(client.response().status(), 502);
+    eventually("it is free", || is_free(&rig));
+}
+
+#[test]
+fn a_cost_in_a_header_or_a_trailer_is_settled_and_removed() {
+    let (rig, upstream) = proxy(&budget("fixed-window", ""), "");
+    let (mut client, mut served, request) = in_flight(&rig, &upstream, &head("GET /", &[]));
+    assert_eq!(request.header("te"), "trailers");
+    served.send(&OK.replacen("\r\n", "\r\nX-Used: 300\r\n", 1));
+    let response = client.response();
+    assert_eq!(response.header("ratelimit"), "\"r\";r=9700;t=86400");
+    assert_eq!(response.header("x-used"), "");
+
+    let (rig, upstream) = proxy(&budget("fixed-window", ""), "");
+    let (mut client, mut served, _) = in_flight(&rig, &upstream, &head("GET /", &["TE: trailers"]));
+    served
+        .send(ANNOUNCED)
+        .send("1\r\na\r\n0\r\nX-Used: 40\r\nX-Sum: 1\r\n\r\n");
+    assert_eq!(client.read_head().unwrap().header("trailer"), "X-Sum");
+    let rest = [(); 5].map(|()| client.line().unwrap().to_lowercase());
+    assert_eq!(rest, ["1", "a", "0", "x-sum: 1", ""]);
+    until_used(&rig.limiter, 40);
+}
+
+#[test]
+fn a_client_that_leaves_before_the_trailer_still_pays() {
+    let (rig, upstream) = proxy(&budget("fixed-window", "concurrent = 1"), "");
+    let (mut client, mut served, _) = in_flight(&rig, &upstream, &head("GET /", &[]));
+    served.send(ANNOUNCED).send("1\r\na\r\n");
+    client.read_head().unwrap();
+    drop(client);
+    eventually("the proxy has seen it leave", || is_free(&rig));
+    served.send("1\r\nb\r\n0\r\nX-Used: 700\r\n\r\n");
+    // With the 10 of the request that found it free.
+    until_used(&rig.limiter, 710);
+}
