@@ -55,6 +55,8 @@ mod counters;
 mod engine;
 #[doc(hidden)]
 mod escalation;
+#[doc(hidden)]
+mod inspect;
 mod layer;
 mod leases;
 mod limiter;

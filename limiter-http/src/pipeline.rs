@@ -211,13 +211,6 @@ impl Pipeline {
         Some(permit)
     }
 
-    /// What each rule that covers `client` would make of a request with no key. Charges nothing.
-    pub async fn read(&self, client: IpAddr) -> Vec<Claim> {
-        let mut claims = self.engine.claims_by_address(client);
-        self.backend.read(&mut claims).get().await;
-        claims
-    }
-
     /// Only the layer and the proxy see a request end.
     #[inline]
     fn leases_for(&self, rules: &[Rule], claims: &[Claim], by: Deployment) -> Option<&Leases> {

@@ -61,9 +61,9 @@ impl Backend for Memory {
         self.run(read, claims)
     }
 
-    fn read<'c>(&'c self, claims: &'c mut Vec<Claim>) -> Reply<'c, ()> {
+    fn read<'c>(&'c self, claims: &'c mut Vec<Claim>) -> Reply<'c, Result<(), Unavailable>> {
         self.peek(claims);
-        Reply::Ready(())
+        Reply::Ready(Ok(()))
     }
 
     fn refund(&self, claim: &mut Claim, receipt: &Receipt) {
@@ -73,6 +73,13 @@ impl Backend for Memory {
     fn adjust(&self, claim: &Claim, by: i64, charged: ChargeTime) {
         let counters = self.rules[claim.rule].counters();
         counters.adjust(claim.caller, by, charged.at, self.clock.now());
+    }
+
+    fn reset<'c>(&'c self, claims: &'c [Claim]) -> Reply<'c, Result<(), Unavailable>> {
+        for claim in claims {
+            self.rules[claim.rule].counters().forget(claim.caller);
+        }
+        Reply::Ready(Ok(()))
     }
 }
 

@@ -25,8 +25,9 @@ pub(crate) trait Backend: Send + Sync {
     /// Marks the claims that are certain to be refused. It charges nothing and never waits.
     fn peek(&self, claims: &mut Vec<Claim>) -> Receipt<'_>;
 
-    /// Gives each claim its reading and verdict, and charges none.
-    fn read<'c>(&'c self, claims: &'c mut Vec<Claim>) -> Reply<'c, ()>;
+    /// Gives each claim its reading and verdict, and charges none. After a failure, they are those of
+    /// this host's own counters.
+    fn read<'c>(&'c self, claims: &'c mut Vec<Claim>) -> Reply<'c, Result<(), Unavailable>>;
 
     /// Gives back what the claim was charged, if anything.
     fn refund(&self, claim: &mut Claim, receipt: &Receipt);
@@ -34,6 +35,9 @@ pub(crate) trait Backend: Send + Sync {
     /// Corrects what the claim was charged, by an amount that may put its caller in debt. It never
     /// waits.
     fn adjust(&self, claim: &Claim, by: i64, charged: ChargeTime);
+
+    /// Forgets what each claim's caller has used of its rule.
+    fn reset<'c>(&'c self, claims: &'c [Claim]) -> Reply<'c, Result<(), Unavailable>>;
 
     fn store(&self) -> Option<&Store> {
         None
@@ -112,7 +116,7 @@ pub struct StoreReport {
     pub fault: Option<String>,
     /// Decisions that the store made.
     pub decided: u64,
-    /// RefusalLog that were cached, and needed no call.
+    /// Refusals that were cached, and needed no call.
     pub remembered: u64,
     /// Decisions that were left to `on_failure`.
     pub failed: u64,

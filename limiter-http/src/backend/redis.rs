@@ -11,11 +11,12 @@ use limiter_policy::http::{self, OnFailure};
 use super::memory::{self, Memory};
 use super::{Backend, ChargeTime, Receipt, Reply, StoreReport};
 use crate::store::{
-    Batchers, RefusalCache, Store, StoreOp, StoreSettings, StoredRule, Unavailable,
+    Asked, Batchers, Fit, RefusalCache, Store, StoreOp, StoreSettings, StoredRule, Unavailable,
 };
 use crate::{Claim, Cost, LoadError, Moment, Reading, Rule, Verdict};
 
-/// Under `count_status` or `cost_header` another host may refund tokens, which this one does not hear of.
+/// Under `count_status` or `cost_header` another host may refund tokens, which this one does not hear
+/// of. On a Cluster it may under any rule.
 const CACHE_UNDER_REFUNDS: Ticks = Ticks::from_nanos(1_000_000_000);
 
 pub(crate) struct Redis {
@@ -72,7 +73,7 @@ impl Redis {
             }
             OnFailure::Refuse => None,
         };
-        let stored = specs().map(|rule| StoredRule::new(rule, &shared.store.client));
+        let stored = specs().map(StoredRule::new);
         let stored: Arc<[_]> = stored.collect();
         if last.is_none_or(|last| !Arc::ptr_eq(&last.shared, &shared)) {
             shared.store.register(stored.clone(), local.clock.clone());
@@ -86,7 +87,35 @@ impl Redis {
         })
     }
 
+    fn asked(&self, at: Moment) -> Asked {
+        Asked {
+            at: at.ticks,
+            reset_stamp: self.shared.store.client.reset_stamp(),
+        }
+    }
+
+    fn cache_refusals(&self, claims: &[Claim], asked: Asked) {
+        let over = claims.iter().filter(|it| !it.reading.fits());
+        let Some(breadth) = over.clone().map(|it| self.stored[it.rule].breadth).max() else {
+            return;
+        };
+        let is_cluster = self.shared.store.client.is_cluster();
+        for claim in over.filter(|it| it.reading.wait != Reading::NEVER) {
+            let rule = &self.stored[claim.rule];
+            // Its tokens may be held by requests like this one, which are about to be refunded.
+            if is_cluster && rule.breadth < breadth {
+                continue;
+            }
+            let longest = match is_cluster || self.local.rules[claim.rule].spec().is_settled() {
+                false => Reading::NEVER,
+                true => CACHE_UNDER_REFUNDS,
+            };
+            self.shared.refusals.insert(rule.id, claim, asked, longest);
+        }
+    }
+
     async fn call(&self, claims: &mut Vec<Claim>, at: Moment) -> Result<Receipt<'_>, Unavailable> {
+        let asked = self.asked(at);
         let Ok((read, time)) = self.batchers.send(StoreOp::Charge, claims.clone()).await else {
             self.shared.failed.fetch_add(1, Relaxed);
             let fallback = self.fallback.as_ref().ok_or(Unavailable)?;
@@ -94,19 +123,9 @@ impl Redis {
         };
         self.shared.decided.fetch_add(1, Relaxed);
         *claims = read;
-        let all_fit = claims.iter().all(|it| it.reading.fits());
-        let enforced_fit = claims.iter().all(|it| it.reading.fits() || !it.enforced);
-        for claim in claims {
-            claim.set_verdict(all_fit || (enforced_fit && claim.enforced));
-            if !claim.reading.fits() && claim.reading.wait != Reading::NEVER {
-                let longest = match self.local.rules[claim.rule].spec().is_settled() {
-                    false => Reading::NEVER,
-                    true => CACHE_UNDER_REFUNDS,
-                };
-                let rule = self.stored[claim.rule].id;
-                self.shared.refusals.insert(rule, claim, at.ticks, longest);
-            }
-        }
+        let fit = Fit::of(&*claims);
+        (claims.iter_mut()).for_each(|claim| claim.set_verdict(fit.charges(claim)));
+        self.cache_refusals(claims, asked);
         Ok(Receipt {
             store_time: Some(time),
             ..Receipt::local(&self.local.rules, at)
@@ -139,7 +158,7 @@ impl Backend for Redis {
                     ..Reading::default()
                 });
             if let Some(reading) =
-                blocked.or_else(|| self.shared.refusals.get(rule, claim, at.ticks))
+                blocked.or_else(|| self.shared.refusals.get(rule, claim, self.asked(at)))
             {
                 claim.reading = reading;
                 claim.set_verdict(false);
@@ -153,12 +172,14 @@ impl Backend for Redis {
         Receipt::local(&self.local.rules, at)
     }
 
-    fn read<'c>(&'c self, claims: &'c mut Vec<Claim>) -> Reply<'c, ()> {
+    fn read<'c>(&'c self, claims: &'c mut Vec<Claim>) -> Reply<'c, Result<(), Unavailable>> {
         Reply::Pending(Box::pin(async move {
-            match self.batchers.send(StoreOp::Read, claims.clone()).await {
-                Ok((read, _)) => *claims = read,
-                Err(_) => self.local.read(claims).get().await,
-            }
+            let Ok((read, _)) = self.batchers.send(StoreOp::Read, claims.clone()).await else {
+                self.local.peek(claims);
+                return Err(Unavailable);
+            };
+            *claims = read;
+            Ok(())
         }))
     }
 
@@ -185,6 +206,17 @@ impl Backend for Redis {
         let cost = Cost(by.unsigned_abs());
         drop(self.batchers.send(op, vec![Claim { cost, ..*claim }]));
         (self.shared.refusals).remove(self.stored[claim.rule].id, claim.caller);
+    }
+
+    fn reset<'c>(&'c self, claims: &'c [Claim]) -> Reply<'c, Result<(), Unavailable>> {
+        Reply::Pending(Box::pin(async move {
+            if let Some(fallback) = &self.fallback {
+                fallback.reset(claims).get().await?;
+            }
+            let counters =
+                Vec::from_iter(claims.iter().map(|it| (&self.stored[it.rule], it.caller)));
+            self.shared.store.client.reset(&counters).await
+        }))
     }
 
     fn store(&self) -> Option<&Store> {

@@ -126,7 +126,10 @@ async fn serve(
 async fn hold(client: Arc<StoreClient>, table: Arc<Table>, key: Key, waiters: Vec<Waiter>) {
     let most = waiters.last().map_or(0, |waiter| waiter.most);
     let name = format!("leases:{:016x}:{:x}", key.rule, key.caller.bits());
-    let mut call = HOLD.key(client.key(&name));
+    let Ok(name) = client.caller_key(key.caller, &name).await else {
+        return;
+    };
+    let mut call = HOLD.key(name);
     call.arg(&table.id.to_le_bytes()[..]);
     call.arg((table.count(key), waiters.len(), most, LEASE_SECONDS));
     let deadline = Instant::now() + client.settings.spec.deadline;

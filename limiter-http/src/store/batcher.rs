@@ -8,7 +8,6 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use bytes::Buf;
 use foldhash::HashMap;
 use tokio::runtime::{self, Handle};
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -17,7 +16,8 @@ use tokio::time::{Instant, timeout};
 
 use super::client::{CONNECT_WITHIN, PROBE_EVERY, Session};
 use super::connection::Connection;
-use super::wire::{Batch, StoreOp, StoredRule};
+use super::exchange::{Exchange, Operation, Queued};
+use super::wire::{StoreOp, StoredRule};
 use super::{Store, StoreClient};
 use crate::{Claim, Clock};
 
@@ -35,16 +35,8 @@ const OPS_WORTH_A_BATCHER: u64 = 100;
 /// A batcher that makes this many calls without a pause gets a connection of its own.
 const CALLS_WORTH_CONNECTING: u64 = 100;
 
-struct Queued {
-    op: StoreOp,
-    claims: Vec<Claim>,
-    reply: oneshot::Sender<(Vec<Claim>, u64)>,
-}
-
 pub(crate) struct Batchers {
-    client: Arc<StoreClient>,
-    rules: Arc<[StoredRule]>,
-    clock: Clock,
+    exchange: Arc<Exchange>,
     stores_runtime: Handle,
     by_runtime: ArcSwap<HashMap<runtime::Id, mpsc::UnboundedSender<Queued>>>,
 }
@@ -52,9 +44,11 @@ pub(crate) struct Batchers {
 impl Batchers {
     pub fn new(store: &Store, rules: Arc<[StoredRule]>, clock: Clock) -> Self {
         Self {
-            client: store.client.clone(),
-            rules,
-            clock,
+            exchange: Arc::new(Exchange {
+                client: store.client.clone(),
+                rules,
+                clock,
+            }),
             stores_runtime: store.runtime.clone(),
             by_runtime: ArcSwap::default(),
         }
@@ -63,8 +57,9 @@ impl Batchers {
     /// The reply is the claims with their readings, and the store's time. A failure closes it.
     pub fn send(&self, op: StoreOp, claims: Vec<Claim>) -> oneshot::Receiver<(Vec<Claim>, u64)> {
         let (reply, replied) = oneshot::channel();
-        if !claims.is_empty() && !self.client.is_down() {
-            self.enqueue(Queued { op, claims, reply });
+        if !claims.is_empty() && !self.exchange.client.is_down() {
+            let operation = Operation::new(op, claims);
+            self.enqueue(Queued { operation, reply });
         }
         replied
     }
@@ -81,12 +76,7 @@ impl Batchers {
         }
         let (batcher, inbox) = mpsc::unbounded_channel();
         drop(batcher.send(queued));
-        runtime.spawn(serve(
-            self.client.clone(),
-            self.rules.clone(),
-            self.clock.clone(),
-            inbox,
-        ));
+        runtime.spawn(serve(self.exchange.clone(), inbox));
         self.by_runtime.rcu(|batchers| {
             let mut batchers = HashMap::clone(batchers);
             batchers.retain(|_, batcher| !batcher.is_closed());
@@ -105,12 +95,7 @@ fn is_regular(runtime: &Handle) -> bool {
     ops >= OPS_WORTH_A_BATCHER
 }
 
-async fn serve(
-    client: Arc<StoreClient>,
-    rules: Arc<[StoredRule]>,
-    clock: Clock,
-    mut inbox: mpsc::UnboundedReceiver<Queued>,
-) {
+async fn serve(exchange: Arc<Exchange>, mut inbox: mpsc::UnboundedReceiver<Queued>) {
     let rounds = Arc::new(Semaphore::new(ROUNDS_AT_ONCE));
     let mut busy = BusyPeriod::new(Weak::new());
     let mut waiting = Vec::new();
@@ -129,19 +114,11 @@ async fn serve(
         let mut rest = waiting.drain(..waiting.len() / if splits { 2 } else { 1 });
         while rest.len() > 0 {
             let queued: Vec<_> = rest.by_ref().take(MAX_BATCH).collect();
-            let mut batch = Batch::new(&clock, queued.len());
-            for one in &queued {
-                batch.push(one.op, &one.claims, &rules);
-            }
-            let own = busy.connection(&client);
-            let (client, rules, turn) = (client.clone(), rules.clone(), turn.clone());
+            let own = busy.connection(&exchange.client);
+            let (exchange, turn) = (exchange.clone(), turn.clone());
             tokio::spawn(async move {
-                let deadline = Instant::now() + client.settings.spec.deadline;
-                let reply = client
-                    .call_over::<Vec<u8>>(own, &batch.into_call(&client), deadline)
-                    .await;
-                drop(turn);
-                deliver(&reply.ok()?, queued, &rules)
+                let _turn = turn;
+                exchange.run(own, queued).await
             });
         }
         drop(rest);
@@ -149,18 +126,6 @@ async fn serve(
             yield_now().await;
         }
     }
-}
-
-fn deliver(mut reply: &[u8], queued: Vec<Queued>, rules: &[StoredRule]) -> Option<()> {
-    let now = reply.try_get_f64_le().ok()? as u64;
-    for mut one in queued {
-        for claim in &mut one.claims {
-            claim.reading = rules[claim.rule].reading(&mut reply)?;
-        }
-        // The client may have gone.
-        let _ = one.reply.send((one.claims, now));
-    }
-    Some(())
 }
 
 /// A batcher's calls to one server, with no pause between them. After a pause its connection is not

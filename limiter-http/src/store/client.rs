@@ -1,14 +1,19 @@
 //! The connection to the store. While it is down, calls fail at once and one task reconnects.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
-use redis::{ConnectionInfo, FromRedisValue, RedisError, RedisResult, Script, ScriptInvocation};
+use futures_util::future::try_join_all;
+use redis::{ConnectionInfo, FromRedisValue, RedisResult, Script, ScriptInvocation};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Unavailable;
-use super::connection::{Connection, StoreSettings};
+use super::connection::{Connection, StoreSettings, late};
+use super::shards::{Shard, shard_of};
+use super::upgrade::copy_old_counters;
+use crate::Caller;
 
 pub(super) const CONNECT_WITHIN: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
@@ -41,19 +46,65 @@ enum Health {
 pub(crate) struct StoreClient {
     pub settings: StoreSettings,
     health: watch::Sender<Health>,
+    pub(super) home: Shard,
+    /// Worked out when the first Cluster is reached.
+    shards: OnceLock<Vec<Shard>>,
+    is_upgraded: AtomicBool,
+    pub(super) reset_stamp: AtomicU64,
 }
 
 impl StoreClient {
     pub fn new(settings: StoreSettings) -> Self {
         Self {
+            home: Shard::home(&settings.spec.namespace),
             settings,
             health: watch::Sender::new(Health::Starting),
+            shards: OnceLock::new(),
+            is_upgraded: AtomicBool::new(false),
+            reset_stamp: AtomicU64::new(0),
         }
     }
 
-    /// The braces put every key in one hash slot, so that one script can reach any of them.
     pub fn key(&self, name: &str) -> String {
-        format!("{{{}}}:{name}", self.settings.spec.namespace)
+        self.home.key(name)
+    }
+
+    /// The shards of the Cluster that is in use, or `None` for a single server.
+    pub(super) async fn shards(&self) -> Result<Option<&[Shard]>, Unavailable> {
+        let session = match self.session() {
+            Some(session) => session,
+            None => tokio::select! {
+                biased;
+                session = self.first_session() => session.ok_or(Unavailable)?,
+                () = overdue(Instant::now() + self.settings.spec.deadline) => {
+                    self.fail(late().to_string());
+                    return Err(Unavailable);
+                }
+            },
+        };
+        Ok(self.shards_of(&session))
+    }
+
+    /// A key in the caller's own shard.
+    pub async fn caller_key(&self, caller: Caller, name: &str) -> Result<String, Unavailable> {
+        let shards = self.shards().await?;
+        Ok((shards.map_or(&self.home, |it| &it[shard_of(caller)])).key(name))
+    }
+
+    fn shards_of(&self, session: &Session) -> Option<&[Shard]> {
+        let spread = || Shard::spread(&self.settings.spec.namespace);
+        (session.connection.is_cluster()).then(|| &self.shards.get_or_init(spread)[..])
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        (self.session()).is_some_and(|session| session.connection.is_cluster())
+    }
+
+    /// Waits for the first attempt to connect.
+    async fn first_session(&self) -> Option<Arc<Session>> {
+        let mut health = self.health.subscribe();
+        drop(health.wait_for(|it| !matches!(it, Health::Starting)).await);
+        self.session()
     }
 
     pub fn fault(&self) -> Option<String> {
@@ -101,11 +152,7 @@ impl StoreClient {
         let attempt = async {
             let mut connection = match own {
                 Some(own) => own,
-                None => {
-                    let mut health = self.health.subscribe();
-                    drop(health.wait_for(|it| !matches!(it, Health::Starting)).await);
-                    self.session()?.connection.clone()
-                }
+                None => self.first_session().await?.connection.clone(),
             };
             Some(connection.call(call).await)
         };
@@ -132,18 +179,14 @@ impl StoreClient {
 
     /// Connects, and keeps connecting, for as long as it is polled.
     pub async fn maintain(&self) {
-        let mut probe = PROBE.prepare_invoke();
-        for name in ["probe", "probe:hash", "probe:set", "debts"] {
-            probe.key(self.key(name));
-        }
         let (mut health, mut log) = (self.health.subscribe(), HealthLog::new());
         loop {
-            match self.connect(&probe, self.settings.spec.urls.len()).await {
+            match self.connect(self.settings.spec.urls.len()).await {
                 Ok(session) => {
                     self.health.send_replace(Health::Up(Arc::new(session)));
                     tokio::select! {
                         _ = health.wait_for(|it| matches!(it, Health::Down(_))) => {}
-                        () = self.keep_probing(&probe, &mut log) => {}
+                        () = self.keep_probing(&mut log) => {}
                     }
                 }
                 Err(cause) => self.fail(cause),
@@ -154,20 +197,32 @@ impl StoreClient {
     }
 
     /// Also goes back to an earlier URL once that works, so that all hosts end on one server.
-    async fn keep_probing(&self, probe: &ScriptInvocation<'_>, log: &mut HealthLog) {
+    async fn keep_probing(&self, log: &mut HealthLog) {
         while let Some(session) = self.session() {
             log.update(self);
             sleep(PROBE_EVERY).await;
-            // A failure marks the store as down.
-            let _ = (self.call::<()>(probe, Instant::now() + self.settings.spec.deadline)).await;
-            if let Ok(preferred) = self.connect(probe, session.rank).await {
+            for probe in self.probes(&session) {
+                let deadline = Instant::now() + self.settings.spec.deadline;
+                // A failure marks the store as down.
+                let _ = self.call::<()>(&probe, deadline).await;
+            }
+            if let Ok(preferred) = self.connect(session.rank).await {
                 self.health.send_replace(Health::Up(Arc::new(preferred)));
             }
         }
     }
 
+    /// One for each shard.
+    fn probes(&self, session: &Session) -> Vec<ScriptInvocation<'static>> {
+        let probe = |shard: &Shard| {
+            PROBE.key(&["probe", "probe:hash", "probe:set", "debts"].map(|name| shard.key(name)))
+        };
+        let shards = self.shards_of(session).unwrap_or_default();
+        Vec::from_iter([&self.home].into_iter().chain(shards).map(probe))
+    }
+
     /// The first server among the first `urls` that passes the probe within the deadline.
-    async fn connect(&self, probe: &ScriptInvocation<'_>, urls: usize) -> Result<Session, String> {
+    async fn connect(&self, urls: usize) -> Result<Session, String> {
         let mut causes = Vec::new();
         let deadline = self.settings.spec.deadline;
         for (rank, url) in self.settings.spec.urls[..urls].iter().enumerate() {
@@ -183,10 +238,21 @@ impl StoreClient {
                 };
                 let opened = timeout(CONNECT_WITHIN.max(deadline), opening).await;
                 let mut session = opened.map_err(|_| late())??;
+                let probes = self.probes(&session);
                 // The first call may have to load the script, so it is the second that is timed.
                 for limit in [CONNECT_WITHIN.max(deadline), deadline] {
-                    let probed = timeout(limit, session.connection.call::<()>(probe)).await;
-                    probed.map_err(|_| late())??;
+                    let mut calls = Vec::new();
+                    for probe in &probes {
+                        let mut connection = session.connection.clone();
+                        calls.push(async move { connection.call_within::<()>(probe, limit).await });
+                    }
+                    try_join_all(calls).await?;
+                }
+                if let Some(shards) = self.shards_of(&session)
+                    && !self.is_upgraded.load(Relaxed)
+                {
+                    copy_old_counters(&mut session.connection, &self.home, shards).await?;
+                    self.is_upgraded.store(true, Relaxed);
                 }
                 RedisResult::Ok(session)
             };
@@ -239,10 +305,6 @@ impl HealthLog {
             ),
         }
     }
-}
-
-fn late() -> RedisError {
-    std::io::Error::other("it did not answer in time").into()
 }
 
 /// Ends at `deadline`, which moves back by the time that this thread was too busy to look for an

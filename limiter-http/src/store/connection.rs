@@ -1,13 +1,17 @@
 //! Finds the server, and opens a connection of the kind that it needs.
 
+use std::time::Duration;
+
 use limiter_policy::{Lists, http};
 use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClientBuilder;
 use redis::cluster_async::ClusterConnection;
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, ErrorKind, FromRedisValue,
-    IntoConnectionInfo, RedisConnectionInfo, RedisResult, ScriptInvocation, TlsCertificates,
+    IntoConnectionInfo, RedisConnectionInfo, RedisError, RedisResult, ScriptInvocation,
+    TlsCertificates,
 };
+use tokio::time::timeout;
 
 #[derive(Clone)]
 pub(super) enum Connection {
@@ -22,6 +26,22 @@ impl Connection {
             Self::Cluster(connection) => call.invoke_async(connection).await,
         }
     }
+
+    pub async fn call_within<T: FromRedisValue>(
+        &mut self,
+        call: &ScriptInvocation<'_>,
+        limit: Duration,
+    ) -> RedisResult<T> {
+        timeout(limit, self.call(call)).await.map_err(|_| late())?
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        matches!(self, Self::Cluster(_))
+    }
+}
+
+pub(super) fn late() -> RedisError {
+    std::io::Error::other("it did not answer in time").into()
 }
 
 /// `[store]`, with what its files hold.

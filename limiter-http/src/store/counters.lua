@@ -11,7 +11,7 @@ local MAX_DEBT_TIME, MAX_OVERDRAFT, MAX_COUNT = 730 * DAY, 4294967295, 214748364
 -- A stored value ends in the algorithm and time that it was counted by, whether it is a debt, and
 -- the second at which it expires.
 local TRAILER, TRAILER_BYTES = '<BdBI', 14
-local MAX_DEBTS = 100000
+local MAX_DEBTS = 100000 / ARGV[2]
 
 local KEYS, batch = KEYS, ARGV[1]
 local counters, DEBTS, UPGRADE = #KEYS - 2, KEYS[#KEYS - 1], KEYS[#KEYS]

@@ -5,8 +5,12 @@
 mod batcher;
 mod client;
 mod connection;
+mod exchange;
 mod refusal_cache;
+mod reset;
+mod shards;
 mod table;
+mod upgrade;
 mod wire;
 
 use std::io;
@@ -16,12 +20,12 @@ use std::time::Duration;
 pub(crate) use batcher::Batchers;
 pub(crate) use client::StoreClient;
 pub use connection::StoreSettings;
-pub(crate) use refusal_cache::RefusalCache;
+pub(crate) use refusal_cache::{Asked, RefusalCache};
 pub use table::{Edit, Snapshot};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
-pub(crate) use wire::{StoreOp, StoredRule};
+pub(crate) use wire::{Fit, StoreOp, StoredRule};
 
 pub use crate::backend::Unavailable;
 use crate::{Caller, Claim, Clock, Cost};
@@ -58,7 +62,7 @@ impl Store {
             runtime: started.recv().map_err(io::Error::other)??,
             _running: running,
         };
-        store.spawn(async move { client.maintain().await });
+        store.spawn(async move { tokio::join!(client.maintain(), client.follow_resets()).0 });
         Ok(store)
     }
 
@@ -76,16 +80,21 @@ impl Store {
     pub(crate) fn register(&self, rules: Arc<[StoredRule]>, clock: Clock) {
         let client = self.client.clone();
         self.spawn(async move {
-            let claim = |rule| Claim::new(rule, Caller::EVERYONE, Cost(0), false);
-            for claims in Vec::from_iter((0..rules.len()).map(claim)).chunks(batcher::MAX_BATCH) {
-                let mut batch = wire::Batch::new(&clock, claims.len());
-                batch.push(StoreOp::Read, claims, &rules);
-                let call = batch.into_call(&client);
-                client.until_up().await;
-                // After a failure, the rule's first request does the same.
-                let _ = client
-                    .call::<()>(&call, Instant::now() + BACKGROUND_TIMEOUT)
-                    .await;
+            // Reading a real counter would convert it, while old hosts may still be counting there.
+            let nobody = Caller::of_customer("");
+            let claim = |rule| Claim::new(rule, nobody, Cost(0), false);
+            let claims = Vec::from_iter((0..rules.len()).map(claim));
+            client.until_up().await;
+            let shards = client.shards().await.unwrap_or_default();
+            for shard in [&client.home].into_iter().chain(shards.unwrap_or_default()) {
+                for claims in claims.chunks(batcher::MAX_BATCH) {
+                    let mut batch = wire::Batch::new(shard, &clock, claims.len());
+                    batch.push(StoreOp::Read, claims, &rules);
+                    // After a failure, the rule's first request does the same.
+                    let _ = client
+                        .call::<()>(&batch.into_call(), Instant::now() + BACKGROUND_TIMEOUT)
+                        .await;
+                }
             }
         });
     }

@@ -1,5 +1,5 @@
 //! The refusals that the store gave lately. Other hosts can only add to a caller's debt, so until a
-//! refusal's wait is over, the same request needs no call.
+//! refusal's wait is over, or anyone is reset, the same request needs no call.
 
 use std::hash::BuildHasher;
 use std::sync::Mutex;
@@ -23,10 +23,18 @@ pub(crate) struct RefusalCache {
     until: AtomicU64,
 }
 
+/// What a host knows as a request arrives.
+#[derive(Clone, Copy)]
+pub(crate) struct Asked {
+    pub at: Ticks,
+    pub reset_stamp: u64,
+}
+
 #[derive(Clone, Copy)]
 struct Refusal {
     subject: (u64, Caller, u64, u32),
     reading: Reading,
+    reset_stamp: u64,
     at: Ticks,
     lasts: Ticks,
 }
@@ -48,27 +56,30 @@ impl RefusalCache {
         self.hasher.hash_one((claim.cost.0, claim.overdraft)) % COSTS
     }
 
-    /// Keeps a refused claim's reading, which was true `at` that time, for no more than `longest`.
-    pub fn insert(&self, rule: u64, claim: &Claim, at: Ticks, longest: Ticks) {
+    /// Keeps a refused claim's reading, for no more than `longest`.
+    pub fn insert(&self, rule: u64, claim: &Claim, asked: Asked, longest: Ticks) {
+        let Asked { at, reset_stamp } = asked;
         let lasts = claim.reading.wait.min(longest);
         self.until.fetch_max(at.0.saturating_add(lasts.0), Relaxed);
         *locked(self.slot(rule, claim.caller, self.way(claim))) = Some(Refusal {
             subject: (rule, claim.caller, claim.cost.0, claim.overdraft),
             reading: claim.reading,
+            reset_stamp,
             at,
             lasts,
         });
     }
 
     /// The reading that the store would give now, if it is known to be a refusal.
-    pub fn get(&self, rule: u64, claim: &Claim, now: Ticks) -> Option<Reading> {
-        if now.0 >= self.until.load(Relaxed) {
+    pub fn get(&self, rule: u64, claim: &Claim, now: Asked) -> Option<Reading> {
+        if now.at.0 >= self.until.load(Relaxed) {
             return None;
         }
         let kept = (*locked(self.slot(rule, claim.caller, self.way(claim))))?;
-        let (age, reading) = (now.after(kept.at), kept.reading);
-        let holds =
-            kept.subject == (rule, claim.caller, claim.cost.0, claim.overdraft) && age < kept.lasts;
+        let (age, reading) = (now.at.after(kept.at), kept.reading);
+        let holds = kept.subject == (rule, claim.caller, claim.cost.0, claim.overdraft)
+            && age < kept.lasts
+            && kept.reset_stamp == now.reset_stamp;
         let is_bucket = reading.renews_in == Ticks(0);
         holds.then(|| Reading {
             wait: reading.wait.after(age),

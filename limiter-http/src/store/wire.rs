@@ -3,6 +3,7 @@
 //!
 //! ```text
 //! keys:   each counter, once | the sorted set of debts | the hash of old key names
+//! args:   batch | how many shards the debts are divided among
 //! batch:  time (0 for the store's) | spare seconds | claim…
 //! claim:  key's index (u32) | algorithm (u8) | op (u8) | enforced (u8) | last of its op (u8)
 //!         | its key can be made up (u8) | old digest (u32) | most overdraft (u32)
@@ -17,11 +18,12 @@ use std::sync::LazyLock;
 use bytes::{Buf, BufMut};
 use foldhash::HashMap;
 use limiter_common::gcra::Ticks;
+use limiter_policy::Per;
 use limiter_policy::http::{Algorithm, HttpRule};
 use redis::{Script, ScriptInvocation};
 use siphasher::sip::SipHasher13;
 
-use super::StoreClient;
+use super::shards::Shard;
 use crate::{Caller, Claim, Clock, Reading};
 
 static COUNT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("counters.lua")));
@@ -36,6 +38,7 @@ pub(crate) struct StoredRule {
     /// A digest of the name and the numbers. Version 0.1 put its top half in the keys.
     pub id: u64,
     key_start: String,
+    pub breadth: Breadth,
     algorithm: u8,
     /// A caller can make up any number of its keys.
     is_forgeable: bool,
@@ -46,6 +49,36 @@ pub(crate) struct StoredRule {
     time: f64,
     /// One unit of what is used, in the rule of [`Reading::used`].
     unit: u64,
+}
+
+/// How widely one of a rule's counters is shared, from the least.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Breadth {
+    Address,
+    Key,
+    Subnet,
+    Total,
+}
+
+/// Which of one request's claims fit, and so which the script charges.
+#[derive(Clone, Copy)]
+pub(crate) struct Fit {
+    pub enforced: bool,
+    all: bool,
+}
+
+impl Fit {
+    pub fn of<'c>(claims: impl IntoIterator<Item = &'c Claim, IntoIter: Clone>) -> Self {
+        let mut over = claims.into_iter().filter(|claim| !claim.reading.fits());
+        Self {
+            all: over.clone().next().is_none(),
+            enforced: !over.any(|claim| claim.enforced),
+        }
+    }
+
+    pub fn charges(self, claim: &Claim) -> bool {
+        self.all || (self.enforced && claim.enforced)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -61,7 +94,7 @@ pub(crate) enum StoreOp {
 }
 
 impl StoredRule {
-    pub fn new(rule: &HttpRule, client: &StoreClient) -> Self {
+    pub fn new(rule: &HttpRule) -> Self {
         let rate = rule.algorithm.rate();
         let window = |algorithm| {
             (
@@ -88,7 +121,13 @@ impl StoredRule {
         Self {
             id,
             is_forgeable: rule.key.is_some() && rule.matching.keys.is_empty(),
-            key_start: client.key(&format!("{name}:{:08x}:", per >> 32)),
+            key_start: format!("{name}:{:08x}:", per >> 32),
+            breadth: match rule.per {
+                _ if rule.key.is_some() => Breadth::Key,
+                Per::Address(_) => Breadth::Address,
+                Per::Subnet(_) => Breadth::Subnet,
+                Per::Total => Breadth::Total,
+            },
             algorithm,
             at_once: rule.algorithm.at_once(),
             max_overdraft: rule.max_overdraft(),
@@ -96,6 +135,14 @@ impl StoredRule {
             time,
             unit,
         }
+    }
+
+    pub(super) fn write_key(&self, shard: &Shard, caller: Caller, key: &mut Vec<u8>) {
+        let mut digits = [0; 32];
+        hex::encode_to_slice(caller.bits().to_be_bytes(), &mut digits).expect("two a byte");
+        key.extend(shard.prefix.as_bytes());
+        key.extend(self.key_start.as_bytes());
+        key.extend(digits.iter().skip_while(|digit| **digit == b'0'));
     }
 
     /// The next reading of a reply; `None` if it is cut short.
@@ -117,15 +164,16 @@ impl StoredRule {
     }
 }
 
-pub(super) struct Batch {
+pub(super) struct Batch<'s> {
+    shard: &'s Shard,
     call: ScriptInvocation<'static>,
     keys: HashMap<(u64, Caller), u32>,
     key: Vec<u8>,
     bytes: Vec<u8>,
 }
 
-impl Batch {
-    pub fn new(clock: &Clock, ops: usize) -> Self {
+impl<'s> Batch<'s> {
+    pub fn new(shard: &'s Shard, clock: &Clock, ops: usize) -> Self {
         let (time, spare_seconds) = match clock.is_manual() {
             true => ((clock.now().utc_nanos / 1000) as f64, SPARE_SECONDS_BY_HAND),
             false => (0.0, SPARE_SECONDS),
@@ -134,6 +182,7 @@ impl Batch {
         bytes.put_f64_le(time);
         bytes.put_f64_le(spare_seconds);
         Self {
+            shard,
             call: COUNT.prepare_invoke(),
             keys: HashMap::with_capacity_and_hasher(ops, Default::default()),
             key: Vec::new(),
@@ -174,22 +223,18 @@ impl Batch {
     fn index(&mut self, rule: &StoredRule, caller: Caller) -> u32 {
         let next = self.keys.len() as u32 + 1;
         *self.keys.entry((rule.id, caller)).or_insert_with(|| {
-            let mut digits = [0; 32];
-            hex::encode_to_slice(caller.bits().to_be_bytes(), &mut digits).expect("two a byte");
             self.key.clear();
-            self.key.extend(rule.key_start.as_bytes());
-            self.key
-                .extend(digits.iter().skip_while(|digit| **digit == b'0'));
+            rule.write_key(self.shard, caller, &mut self.key);
             self.call.key(&self.key[..]);
             next
         })
     }
 
-    pub fn into_call(mut self, client: &StoreClient) -> ScriptInvocation<'static> {
+    pub fn into_call(mut self) -> ScriptInvocation<'static> {
         self.call
-            .key(client.key("debts"))
-            .key(client.key("upgrade"));
-        self.call.arg(self.bytes);
+            .key(self.shard.key("debts"))
+            .key(self.shard.key("upgrade"));
+        self.call.arg(self.bytes).arg(self.shard.among);
         self.call
     }
 }

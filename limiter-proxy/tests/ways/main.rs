@@ -17,5 +17,4 @@ mod rig;
 mod rooms;
 mod rules;
 mod store;
-mod store_faults;
 mod usage;

@@ -6,3 +6,4 @@ mod process;
 mod shared;
 mod tls;
 mod unix;
+mod upgrade;

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
 use std::process::Command;
 
 use limiter_tests::http::{App, Connection, Daemon, Message};
@@ -10,17 +11,23 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 /// One box: a policy, a state folder, and an application behind its proxy.
-struct Host {
-    folder: TempDir,
+pub struct Host {
+    binary: PathBuf,
+    pub folder: TempDir,
     running: Option<(Daemon, SocketAddr)>,
 }
 
 impl Host {
-    fn start(policy: &str) -> Self {
+    pub fn start(policy: &str) -> Self {
+        Self::of_build(limiter_binary().into(), policy)
+    }
+
+    pub fn of_build(binary: PathBuf, policy: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let upstream = listener.local_addr().unwrap();
         App::serve(listener);
         let mut host = Self {
+            binary,
             folder: TempDir::new().unwrap(),
             running: None,
         };
@@ -40,7 +47,7 @@ impl Host {
         }
     }
 
-    fn restart(&mut self) {
+    pub fn restart(&mut self) {
         self.stop();
         let daemon = Daemon::start(&mut self.command("run"));
         let address = || {
@@ -58,8 +65,8 @@ impl Host {
         self.running = Some((daemon, address));
     }
 
-    fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(limiter_binary());
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(&self.binary);
         command
             .args(arguments.split_whitespace())
             .env_remove("SSH_CONNECTION");
@@ -73,12 +80,16 @@ impl Host {
         command
     }
 
-    fn json(&self, arguments: &str) -> Value {
+    pub fn json(&self, arguments: &str) -> Value {
         serde_json::from_str(&self.command(arguments).arg("--json").succeeds()).unwrap()
     }
 
-    fn ask(&self, header: &str) -> Message {
-        Connection::to(self.running.as_ref().unwrap().1).ask("GET /", &[header])
+    pub fn connect(&self) -> Connection {
+        Connection::to(self.running.as_ref().unwrap().1)
+    }
+
+    pub fn ask(&self, header: &str) -> Message {
+        self.connect().ask("GET /", &[header])
     }
 
     fn denies(&self, client: &str) -> bool {

@@ -1,142 +1,16 @@
-//! `[store]`: many boxes, each kind of server, and failures. `each_way` runs every other test on it.
+//! Connecting to a store, losing it, and getting it back.
 
-use std::convert::Infallible;
 use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use http::{Request, Response};
-use limiter_http::internal::{RoomCommand, StoreReport};
-use limiter_http::{Limiter, Origin};
+use limiter_http::Limiter;
 use limiter_tests::{Outcome, Redis, eventually, installed};
 
+use super::{PATIENT, THREE_AN_HOUR, admitted, each_kind, report, status, store, until_in_use};
 use crate::rig::{Rig, Way, block_on};
-use crate::rooms::{self, Person, room};
 
-pub const ALGORITHMS: [&str; 4] = ["bucket", "fixed-window", "sliding-window", "sliding-log"];
-pub const THREE_AN_HOUR: &str = "http = [{ name = 'r', rate = '1/h', burst = 3 }]\n";
-/// No stall of a busy machine counts as the store's failure.
-pub const PATIENT: &str = "deadline = '60s'";
-
-pub fn store(url: &str, keys: &str) -> String {
-    format!("store = {{ url = '{url}', {keys} }}\n")
-}
-
-pub fn report(limiter: &Limiter) -> StoreReport {
-    block_on(limiter.admission_report()).store.unwrap()
-}
-
-pub fn until_in_use(rig: &Rig) {
-    eventually("the store is in use", || {
-        report(&rig.limiter).fault.is_none()
-    });
-}
-
-/// How many of `each` requests to each box, all sent at once, are admitted.
-fn admitted(boxes: &[&Limiter], each: usize) -> usize {
-    block_on(async {
-        let mut requests = tokio::task::JoinSet::new();
-        for limiter in boxes.iter().cycle().take(each * boxes.len()) {
-            let limiter = Limiter::clone(limiter);
-            requests.spawn(async move { usize::from(status(&limiter).await == 200) });
-        }
-        requests.join_all().await.into_iter().sum()
-    })
-}
-
-fn rule(algorithm: &str, amount: u32) -> String {
-    let burst = match algorithm {
-        "bucket" => format!("burst = {amount}"),
-        _ => String::new(),
-    };
-    format!("[[http]]\nname = 'r'\nrate = '{amount}/s'\nalgorithm = '{algorithm}'\n{burst}\n")
-}
-
-/// Runs `test` with the servers of a single store and of a Cluster.
-pub fn each_kind(test: impl Fn(&mut [Redis])) {
-    if let (Some(single), Some(mut cluster)) = (Redis::start(""), Redis::cluster()) {
-        test(&mut [single]);
-        test(&mut cluster);
-    }
-}
-
-#[test]
-fn three_boxes_admit_exactly_what_one_would() {
-    each_kind(|servers| {
-        for algorithm in ALGORITHMS {
-            // A second rule, with another key, makes each call reach two keys.
-            let rules = rule(algorithm, 100)
-                + "[[http]]\nname = 'all'\nper = 'total'\nrate = '9999/s'\nburst = 9999";
-            let shared = |index: usize| {
-                let url = servers[index % servers.len()].url();
-                let keys = format!("{PATIENT}, namespace = '{algorithm}'");
-                Rig::new(Way::Layer, &(store(&url, &keys) + &rules))
-            };
-            let (boxes, alone) = ([0, 1, 2].map(shared), Rig::new(Way::Layer, &rules));
-            let mut total = 0;
-            for _ in 0..20 {
-                let together = admitted(&boxes.each_ref().map(|rig| &rig.limiter), 50);
-                assert_eq!(together, admitted(&[&alone.limiter], 150), "{algorithm}");
-                total += together;
-                boxes
-                    .iter()
-                    .chain([&alone])
-                    .for_each(|rig| rig.advance_ms(170));
-            }
-            assert!(total >= 300 && boxes.iter().all(|rig| report(&rig.limiter).failed == 0));
-        }
-    });
-}
-
-#[test]
-fn at_a_hundred_times_its_limit_a_caller_costs_few_calls() {
-    let Some(redis) = Redis::start("") else {
-        return;
-    };
-    for algorithm in ALGORITHMS {
-        redis.ask("FLUSHALL");
-        let policy = store(&redis.url(), PATIENT) + &rule(algorithm, 5);
-        let boxes = [(); 3].map(|()| Rig::new(Way::Proxy, &policy));
-        let mut connections = boxes.each_ref().map(Rig::connect);
-        let mut refused = 0;
-        for request in 0..1500 {
-            refused += u64::from(connections[request % 3].ask("GET /", &[]).status() == 429);
-            boxes.iter().for_each(|rig| rig.advance_ms(2));
-        }
-        let remembered: u64 = boxes
-            .iter()
-            .map(|rig| report(&rig.limiter).remembered)
-            .sum();
-        eprintln!("{algorithm}: {remembered} of {refused} refusals made no call");
-        assert!(refused >= 1480 && remembered * 10 >= refused * 9);
-    }
-}
-
-/// Runs itself again as a second box, whose clock is a day ahead.
-#[test]
-fn a_box_whose_clock_is_wrong_makes_no_token_and_loses_none() {
-    const URL: &str = "LIMITER_TEST_SKEWED_STORE";
-    let on_real_time =
-        |url: &str| Limiter::from_toml(&(store(url, PATIENT) + THREE_AN_HOUR)).unwrap();
-    if let Ok(url) = std::env::var(URL) {
-        return assert_eq!(admitted(&[&on_real_time(&url)], 1), 1);
-    }
-    if !installed("faketime") {
-        return;
-    }
-    each_kind(|servers| {
-        let here = on_real_time(&servers[0].url());
-        assert_eq!(admitted(&[&here], 1), 1);
-        let said = Command::new("faketime")
-            .args(["--exclude-monotonic", "-f", "+1d"])
-            .arg(std::env::current_exe().unwrap())
-            .arg("a_box_whose_clock_is_wrong")
-            .env(URL, servers[0].url())
-            .succeeds();
-        assert!(said.contains("1 passed"), "{said}");
-        assert_eq!(admitted(&[&here], 5), 1);
-    });
-}
+const AMPLE: &str = "http = [{ name = 'r', rate = '1/h', burst = 9000 }]\n";
 
 #[test]
 fn without_the_store_on_failure_applies_until_it_is_back() {
@@ -193,15 +67,6 @@ fn a_store_that_hangs_delays_one_request_and_is_used_again_later() {
         });
     });
 }
-
-pub async fn status(limiter: &Limiter) -> u16 {
-    let application = async |_| Ok::<_, Infallible>(Response::new(()));
-    let origin = Origin::new([192, 0, 2, 1].into());
-    let Ok(response) = limiter.handle(Request::new(()), origin, application).await;
-    response.status().as_u16()
-}
-
-const AMPLE: &str = "http = [{ name = 'r', rate = '1/h', burst = 9000 }]\n";
 
 #[test]
 fn a_busy_runtime_connects_by_itself_and_does_not_rely_on_that_after_a_pause() {
@@ -378,35 +243,25 @@ fn tls_and_a_password_come_from_files_and_a_fault_shows_no_password() {
 }
 
 #[test]
-fn boxes_share_one_queue_its_seats_and_its_passes() {
-    each_kind(|servers| {
-        let policy = store(&servers[0].url(), PATIENT)
-            + &room("seats = 20").replace("burst = 1", "burst = 5");
-        let boxes = [(); 3].map(|()| Rig::new(Way::Proxy, &policy));
-        let mut people = vec![Person::default(); 30];
-        let mut told: Vec<String> = std::thread::scope(|scope| {
-            let asking = people.iter_mut().zip(boxes.iter().cycle());
-            let asking: Vec<_> = asking
-                .map(|(person, rig)| scope.spawn(|| person.ask(rig)))
-                .collect();
-            asking.into_iter().map(|it| it.join().unwrap()).collect()
-        });
-        let elsewhere = people.iter_mut().zip(boxes.iter().cycle().skip(1));
-        assert_eq!(
-            Vec::from_iter(elsewhere.map(|(person, rig)| person.ask(rig))),
-            told
-        );
-        let mut expected = Vec::from_iter((1..=15).map(|position| position.to_string()));
-        expected.extend(
-            [["in"; 5], ["too-far-back"; 5], ["too-far-back"; 5]]
-                .concat()
-                .into_iter()
-                .map(String::from),
-        );
-        told.sort();
-        expected.sort();
-        assert_eq!(told, expected);
-        rooms::control(&boxes[0], RoomCommand::Close);
-        assert_eq!(Person::default().ask(&boxes[1]), "paused");
+fn hosts_that_failed_over_return_to_the_first_url() {
+    let (Some(mut first), Some(second)) = (Redis::start(""), Redis::start("")) else {
+        return;
+    };
+    let policy = format!(
+        "store = {{ url = ['{}', '{}'], {PATIENT} }}\nhttp = [{{ name = 'r', per = 'query:k', rate = '1/h', burst = 1 }}]",
+        first.url(),
+        second.url()
+    );
+    first.stop();
+    let failed_over = Rig::new(Way::Layer, &policy);
+    until_in_use(&failed_over);
+    first.restart();
+    let started_later = Rig::new(Way::Layer, &policy);
+    let mut key = 0;
+    eventually("they share a limit", || {
+        key += 1;
+        let admits = |rig: &Rig| rig.admits(1, &format!("GET /?k={key}"), &[]);
+        admits(&failed_over) + admits(&started_later) == 1
     });
+    assert_eq!(report(&failed_over.limiter).failed, 0);
 }
