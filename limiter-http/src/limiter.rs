@@ -90,6 +90,16 @@ impl Limiter {
         self.pipeline().engine.clone()
     }
 
+    /// Waits until the store has the costs and the ends of the responses so far, which otherwise
+    /// reach it in the background. Call it before the application exits.
+    pub async fn flush(&self) {
+        let pipeline = self.owned_pipeline();
+        pipeline.backend.flush().get().await;
+        if let Some(leases) = &pipeline.leases {
+            leases.flush().await;
+        }
+    }
+
     /// Answers a request in the application's place, or passes it to `next` and adds the quota
     /// headers to its response. [`Limiter::layer`] does this for a tower service.
     pub async fn handle<B, R, E, F>(

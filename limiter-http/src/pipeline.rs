@@ -47,7 +47,7 @@ pub struct Pipeline {
     preflights: Memory,
     pub(crate) admission: Arc<Admission>,
     pub(crate) challenges: Option<Arc<Challenges>>,
-    leases: Option<Arc<Leases>>,
+    pub(crate) leases: Option<Arc<Leases>>,
     pub(crate) cost_headers: Option<Arc<CostHeaders>>,
     pub(crate) shared: Arc<Shared>,
 }

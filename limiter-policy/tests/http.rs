@@ -45,6 +45,28 @@ fn a_fault_names_its_cause() {
         (rule("costs = { '/a' = 6 }"), "could never be admitted"),
         (rule("costs = { '/a' = 2, '/A/' = 3 }"), "two costs"),
         (rule("algorithm = 'sliding-log'"), "takes no `burst`"),
+        (rule("concurrent = 0"), "from 1 to 100"),
+        (
+            rule("concurrent = 2\naction = 'challenge'"),
+            "a rule of its own",
+        ),
+        (
+            rule("concurrent = 2\n[decide]\nlisten = '127.0.0.1:1'"),
+            "never sees",
+        ),
+        (
+            "http = [{ name = 'r', concurrent = 2, burst = 2 }]".into(),
+            "without a `rate`",
+        ),
+        (
+            "http = [{ name = 'r', rate = '5/2months' }]".into(),
+            "one month",
+        ),
+        (rule("cost_header = 'x used'"), "not the name of a header"),
+        (
+            rule("cost_header = 'Content-Length'"),
+            "must reach the client",
+        ),
         (rule("status = 200"), "from 400 to 599"),
         (rule("message = ''"), "plain text"),
         (
@@ -142,6 +164,29 @@ fn a_rule_is_said_in_words() {
         summary.worst_instant,
         "50 requests at once, from 10 addresses, then 50 a minute."
     );
+}
+
+#[test]
+fn quotas_are_said_in_words() {
+    for (keys, words) in [
+        ("concurrent = 2", "may have 2 requests in flight, counting"),
+        (
+            "concurrent = 1\nrate = '5/s'\nburst = 9",
+            "have 1 request in flight and send 9 requests at once",
+        ),
+        (
+            "rate = '1000/month'",
+            "1,000 a month, in calendar months of UTC",
+        ),
+        (
+            "rate = '9/month'\ncost_header = 'X-Used'",
+            "response's x-used header or trailer",
+        ),
+    ] {
+        let policy = parse(&format!("[[http]]\nname = 'r'\n{keys}")).unwrap();
+        let said = &policy.summaries(10)[0].words;
+        assert!(said.contains(words), "{said}");
+    }
 }
 
 #[test]

@@ -126,6 +126,7 @@ impl Server {
         if tokio::time::timeout(timeout, in_use.recv()).await.is_err() {
             tracing::warn!("closing the connections that outlasted `drain_timeout`");
         }
+        self.shared.limiter.flush().await;
     }
 }
 

@@ -43,6 +43,11 @@ pub(crate) trait Backend: Send + Sync {
         None
     }
 
+    /// Waits for the adjustments so far.
+    fn flush(&self) -> Reply<'_, ()> {
+        Reply::Ready(())
+    }
+
     fn store_report(&self) -> Option<StoreReport> {
         None
     }

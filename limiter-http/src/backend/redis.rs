@@ -1,23 +1,27 @@
 //! The backend that counts in Redis, and follows `on_failure` while that is unavailable.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use limiter_common::gcra::Ticks;
 use limiter_policy::Lists;
 use limiter_policy::http::{self, OnFailure};
+use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::memory::{self, Memory};
 use super::{Backend, ChargeTime, Receipt, Reply, StoreReport};
 use crate::store::{
     Asked, Batchers, Fit, RefusalCache, Store, StoreOp, StoreSettings, StoredRule, Unavailable,
 };
-use crate::{Claim, Cost, LoadError, Moment, Reading, Rule, Verdict};
+use crate::{Claim, Cost, LoadError, Moment, Reading, Rule, Verdict, locked};
 
 /// Under `count_status` or `cost_header` another host may refund tokens, which this one does not hear
 /// of. On a Cluster it may under any rule.
 const CACHE_UNDER_REFUNDS: Ticks = Ticks::from_nanos(1_000_000_000);
+
+type PendingReply = oneshot::Receiver<(Vec<Claim>, u64)>;
 
 pub(crate) struct Redis {
     shared: Arc<Shared>,
@@ -32,6 +36,8 @@ pub(crate) struct Redis {
 struct Shared {
     store: Store,
     refusals: RefusalCache,
+    /// The adjustments that the store may not have made yet.
+    adjustments: Mutex<VecDeque<PendingReply>>,
     decided: AtomicU64,
     cached: AtomicU64,
     failed: AtomicU64,
@@ -50,6 +56,7 @@ impl Redis {
             None => Arc::new(Shared {
                 store: Store::open(settings).map_err(LoadError::Store)?,
                 refusals: RefusalCache::new(),
+                adjustments: Mutex::default(),
                 decided: AtomicU64::new(0),
                 cached: AtomicU64::new(0),
                 failed: AtomicU64::new(0),
@@ -204,7 +211,11 @@ impl Backend for Redis {
             (_, None) => return,
         };
         let cost = Cost(by.unsigned_abs());
-        drop(self.batchers.send(op, vec![Claim { cost, ..*claim }]));
+        let reply = self.batchers.send(op, vec![Claim { cost, ..*claim }]);
+        let mut adjustments = locked(&self.shared.adjustments);
+        let is_done = |it: &mut PendingReply| !matches!(it.try_recv(), Err(TryRecvError::Empty));
+        while adjustments.pop_front_if(is_done).is_some() {}
+        adjustments.push_back(reply);
         (self.shared.refusals).remove(self.stored[claim.rule].id, claim.caller);
     }
 
@@ -221,6 +232,16 @@ impl Backend for Redis {
 
     fn store(&self) -> Option<&Store> {
         Some(&self.shared.store)
+    }
+
+    fn flush(&self) -> Reply<'_, ()> {
+        let adjustments = std::mem::take(&mut *locked(&self.shared.adjustments));
+        Reply::Pending(Box::pin(async move {
+            for reply in adjustments {
+                // After a failure there is nothing more to wait for.
+                let _ = reply.await;
+            }
+        }))
     }
 
     fn store_report(&self) -> Option<StoreReport> {

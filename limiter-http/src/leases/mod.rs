@@ -170,6 +170,16 @@ impl Leases {
         refused.is_some()
     }
 
+    /// Waits until the store has heard of every release so far.
+    pub async fn flush(&self) {
+        // A refusal takes two rounds, and the first holds the last of the releases.
+        #[cfg(feature = "redis")]
+        if let Some(sync) = &self.holder.sync {
+            let (rule, caller) = (0, crate::Caller::EVERYONE);
+            drop(sync.acquire(&self.holder, Key { rule, caller }, 0).await);
+        }
+    }
+
     async fn acquire(&self, limit: Limit, key: Key) -> Result<Grant, Unavailable> {
         #[cfg(feature = "redis")]
         if let Some(sync) = &self.holder.sync

@@ -111,7 +111,11 @@ fn spend(boxes: &[Rig]) -> u64 {
                 cost
             });
         }
-        requests.join_all().await.into_iter().sum()
+        let sum = requests.join_all().await.into_iter().sum();
+        for rig in boxes {
+            rig.limiter.flush().await;
+        }
+        sum
     })
 }
 

@@ -11,7 +11,7 @@ use http::{Request, Response};
 use limiter_http::internal::Reading;
 use limiter_http::{Clock, Limiter, Origin, Settlement};
 use limiter_policy::{Lists, Policy};
-use limiter_tests::{PATIENCE, Redis};
+use limiter_tests::Redis;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
@@ -116,12 +116,12 @@ fn readings(limiter: &Limiter) -> Vec<Reading> {
     claims.map(|claim| claim.reading).collect()
 }
 
-fn agree(rust: &Reading, lua: &Reading) -> bool {
-    // Only a bucket's `used` is a time.
-    let used_within = if rust.renews_in.0 == 0 {
-        TOLERANCE_TICKS
-    } else {
-        0
+/// `seconds` is the rule's period.
+fn agree(rust: &Reading, lua: &Reading, seconds: u64) -> bool {
+    // Only a bucket's `used` is a time. The store's client rounds it down by a billionth of a token.
+    let used_within = match rust.renews_in.0 {
+        0 => TOLERANCE_TICKS + 128 * seconds,
+        _ => 0,
     };
     rust.fits() == lua.fits()
         && rust.wait.0.abs_diff(lua.wait.0) <= TOLERANCE_TICKS
@@ -134,7 +134,10 @@ fn the_stores_counters_agree_with_those_in_memory() {
     let Some(redis) = Redis::start("") else {
         return;
     };
-    let (cases, patience) = (AtomicU32::new(0), std::cell::Cell::new(PATIENCE));
+    let (cases, patience) = (
+        AtomicU32::new(0),
+        std::cell::Cell::new(Duration::from_secs(20)),
+    );
     let periods = [
         ("s", 1),
         ("min", 60),
@@ -175,7 +178,7 @@ fn the_stores_counters_agree_with_those_in_memory() {
             }
             // Nothing waits for a refund or a settlement to reach the store.
             let (rust, since) = (readings(&both[0]), Instant::now());
-            while let lua = readings(&both[1]) && !rust.iter().zip(&lua).all(|(a, b)| agree(a, b)) {
+            while let lua = readings(&both[1]) && !rust.iter().zip(&lua).all(|(a, b)| agree(a, b, seconds)) {
                 if since.elapsed() > patience.get() {
                     // Shrinking fails many times.
                     patience.set(Duration::from_millis(20));

@@ -8,6 +8,20 @@ const API: &str = "http = [{ name = 'api', rate = '100/s', burst = 51, costs = {
 const BROWSER: &str = "Accept: text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8";
 
 #[test]
+fn a_refusal_names_the_burst_if_that_is_what_was_reached() {
+    each_way(
+        "http = [{ name = 'free', rate = '1000/day', burst = 5 }]",
+        |rig| {
+            assert_eq!(rig.admits(5, "GET /", &[]), 5);
+            assert_eq!(
+                rig.ask("GET /", &[]).body,
+                "You have reached the \"free\" limit of 5 at once, then 1,000 a day. Try again in 87 seconds.\n"
+            );
+        },
+    );
+}
+
+#[test]
 fn a_refusal_names_the_limit_in_the_form_that_the_caller_reads() {
     const SENTENCE: &str =
         "You have reached the \"api\" limit of 100 a second. Try again in 1 second.";

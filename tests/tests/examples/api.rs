@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use limiter_tests::address::Family::V4;
 use limiter_tests::examples::example;
-use limiter_tests::http::Message;
+use limiter_tests::http::{Message, head};
 use limiter_tests::{Lab, Outcome, eventually};
 
 use crate::{install, start, terminator};
@@ -36,7 +36,7 @@ fn each_customer_gets_their_plan_and_made_up_keys_earn_nothing() {
     let mut copy = Command::new("cp");
     copy.arg("-r").arg(example("api-keys")).arg(lab.path(""));
     copy.succeeds();
-    let _running = start(&lab);
+    let (app, _daemon) = start(&lab);
     // Everyone has one address, so only their keys tell them apart.
     let client = format!("X-Forwarded-For: {}", V4.caller(1));
     let ask = |key: &str, request: &str| {
@@ -50,6 +50,28 @@ fn each_customer_gets_their_plan_and_made_up_keys_earn_nothing() {
     let refusal = use_up(50, 1000.0 / 86_400.0, |_| ask("free-key-1", "GET /"));
     assert!(refusal.body.starts_with("The free plan"), "{refusal:?}");
     assert_eq!(ask("free-key-2", "GET /").status(), 200);
+
+    let generated = ask("free-key-2", "GET /generate").header("ratelimit");
+    assert!(generated.contains("\"tokens\";r=999500;"), "{generated}");
+
+    let (held, before) = (app.hold(), app.seen().len());
+    let exports = [(); 2].map(|()| {
+        let mut export = terminator(&lab);
+        export.send(&head(
+            "GET /export",
+            &["Authorization: Bearer example-pro-key-1"],
+        ));
+        export
+    });
+    eventually("both have started", || app.seen().len() == before + 2);
+    assert!(
+        ask("pro-key-2", "GET /export")
+            .body
+            .contains("2 requests in flight")
+    );
+    drop((held, exports));
+    // The pro plan earns back their tokens.
+    sleep(Duration::from_millis(50));
 
     // A search costs 40, and both keys are one customer's.
     let search = |n: u32| ask(&format!("pro-key-{}", 1 + n % 2), "GET /search?q=a");

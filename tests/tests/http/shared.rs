@@ -5,13 +5,14 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::Command;
 
-use limiter_tests::http::{App, Connection, Daemon, Message};
+use limiter_tests::http::{App, Connection, Daemon, Message, head};
 use limiter_tests::{Outcome, Redis, eventually, limiter_binary};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 /// One box: a policy, a state folder, and an application behind its proxy.
 pub struct Host {
+    app: App,
     binary: PathBuf,
     pub folder: TempDir,
     running: Option<(Daemon, SocketAddr)>,
@@ -25,8 +26,8 @@ impl Host {
     pub fn of_build(binary: PathBuf, policy: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let upstream = listener.local_addr().unwrap();
-        App::serve(listener);
         let mut host = Self {
+            app: App::serve(listener),
             binary,
             folder: TempDir::new().unwrap(),
             running: None,
@@ -180,6 +181,51 @@ fn boxes_share_counters_and_live_entries() {
     let three = Host::start(&policy);
     eventually("a new box hears of the old", || three.denies("192.0.2.2"));
     assert!(one.denies("192.0.2.2") && two.denies("192.0.2.2"));
+}
+
+#[test]
+fn three_boxes_hold_one_concurrent_limit_also_after_one_is_killed() {
+    let Some(redis) = Redis::start("") else {
+        return;
+    };
+    let policy = format!(
+        "store = {{ url = '{}', deadline = '60s' }}\nhttp = [{{ name = 'r', concurrent = 5 }}]",
+        redis.url()
+    );
+    let hosts = [(); 3].map(|()| Host::start(&policy));
+    let _unanswered = hosts.each_ref().map(|host| host.app.hold());
+    let mut clients = Vec::new();
+    // Whether a new request reaches the application, where it stays. If not, it is refused.
+    let mut is_admitted = |host: &Host| {
+        let mut client = Connection::to(host.running.as_ref().unwrap().1);
+        let before = host.app.seen().len();
+        let socket = client.send(&head("GET /", &[])).0.get_ref();
+        socket.set_nonblocking(true).unwrap();
+        let is_seen = || host.app.seen().len() > before;
+        eventually("it is decided", || {
+            is_seen() || socket.peek(&mut [0]).is_ok()
+        });
+        socket.set_nonblocking(false).unwrap();
+        assert!(is_seen() || client.response().status() == 429);
+        clients.push(client);
+        is_seen()
+    };
+    let admitted = [0, 1, 2, 0, 1, 2, 0, 1].map(|index| is_admitted(&hosts[index]));
+    assert_eq!(
+        admitted,
+        [true, true, true, true, true, false, false, false]
+    );
+
+    // The first has two. The others' requests grow older than a lease lasts, and still count.
+    let (daemon, _) = hosts[0].running.as_ref().unwrap();
+    let ids = [daemon.process.0.id(), daemon.http_process().unwrap()];
+    let mut kill = Command::new("kill");
+    kill.arg("-KILL")
+        .args(ids.map(|id| id.to_string()))
+        .succeeds();
+    eventually("its leases expire", || is_admitted(&hosts[2]));
+    let admitted = [1, 2, 1, 2].map(|index| is_admitted(&hosts[index]));
+    assert_eq!(admitted, [true, false, false, false]);
 }
 
 #[test]
