@@ -80,6 +80,12 @@ impl Caller {
         Self::digest(Kind::Customer, name.as_bytes())
     }
 
+    /// The key that has these two as its parts.
+    pub(crate) fn joined(self, next: Self) -> Self {
+        let parts = [self, next].map(|it| [it.high, it.low, it.kind as u64].map(u64::to_le_bytes));
+        Self::digest(Kind::Key, parts.as_flattened().as_flattened())
+    }
+
     #[inline]
     fn digest(kind: Kind, text: &[u8]) -> Self {
         let digest = SipHasher13::new_with_keys(kind as u64, 0).hash(text);

@@ -1,19 +1,25 @@
 //! The limiter as tower middleware.
 
+use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use axum_core::body::Body;
 use http::request::Parts;
 use http::{Request, Response};
+use limiter_policy::http::Proxy;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::{Limiter, Origin, ResponseBody};
+use crate::{Limiter, Origin, RequestBody, ResponseBody};
 
 impl Limiter {
     /// A tower layer that limits the service inside it. `origin` says who sent each request:
     /// tower itself does not know the peer's address.
+    ///
+    /// A rule with a `form:` or `json:` key needs requests with axum's `Body`, and answers any
+    /// others with a 500. Under another server, map each body with `Body::new` first.
     pub fn layer<F: Fn(&Parts) -> Origin + Clone>(&self, origin: F) -> LimitLayer<F> {
         LimitLayer {
             limiter: self.clone(),
@@ -76,14 +82,30 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (head, body) = request.into_parts();
-        let origin = (self.layer.origin)(&head);
+        let (head, mut body) = request.into_parts();
+        let mut origin = (self.layer.origin)(&head);
         let (limiter, mut inner) = (self.layer.limiter.clone(), self.inner.clone());
         let next = move |request| async move {
             std::future::poll_fn(|cx| inner.poll_ready(cx)).await?;
             inner.call(request).await
         };
-        let request = Request::from_parts(head, body);
-        Box::pin(async move { limiter.handle(request, origin, next).await })
+        let needed = as_axum(&mut body).and_then(|it| limiter.body_needed(&head, it, &mut origin));
+        let mut request = Request::from_parts(head, body);
+        let Some(limit) = needed else {
+            return Box::pin(async move { limiter.handle(request, origin, next).await });
+        };
+        Box::pin(async move {
+            let body = as_axum(request.body_mut()).expect("its type has not changed");
+            let mut read = RequestBody::new(std::mem::take(body));
+            (read.read_ahead(limit, Proxy::CLIENT_TIMEOUT, &mut origin)).await;
+            *body = Body::new(read);
+            limiter.handle(request, origin, next).await
+        })
     }
+}
+
+/// Only a boxed body can be read and put back as the same type. Wrapping every body instead would
+/// cost each request an allocation, whatever the policy. The compiler decides this test.
+fn as_axum(body: &mut impl Any) -> Option<&mut Body> {
+    (body as &mut dyn Any).downcast_mut()
 }

@@ -29,7 +29,7 @@
 //! ```
 //!
 //! [`Origin`] also takes the application's own key and cost, and [`Limiter::engine`] gives each
-//! rule's counts. The default feature `redis` is the client for a policy's `[store]`.
+//! rule's counts. The default features `redis` and `jwt` serve a policy's `[store]` and `[jwt]`.
 
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -70,6 +70,8 @@ mod quota;
 mod refusal;
 #[doc(hidden)]
 mod replay;
+#[doc(hidden)]
+mod request_body;
 #[doc(hidden)]
 mod room;
 #[doc(hidden)]
@@ -114,12 +116,13 @@ pub mod internal {
     pub use crate::client::{Trust, X_FORWARDED_FOR, X_FORWARDED_PROTO};
     pub use crate::clock::Moment;
     pub use crate::counters::{Counters, Pressure, Quota, Reading};
-    pub use crate::engine::{Claim, Decision, Listing, Overrides, Verdict};
+    pub use crate::engine::{Claim, Decision, KeyFault, Listing, Overrides, Verdict};
     pub use crate::escalation::{Ban, BanRules, Bans, LastBan, MAX_BANS, MAX_OFFENCES, Offence};
     pub use crate::permit::Permit;
     pub use crate::pipeline::{Deployment, Pipeline};
     pub use crate::refusal::{Format, Notice};
     pub use crate::replay::Replayer;
+    pub use crate::request_body::RequestBody;
     pub use crate::room::{Phase, RoomCommand, RoomError, RoomReport};
     pub use crate::sample::{Observed, Observer, Sample, SampledRule, Sampler};
     pub use crate::shed::{Preempted, ShedReport, Slot};

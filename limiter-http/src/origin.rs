@@ -3,7 +3,10 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use bytes::Bytes;
 use limiter_common::rate::Cost;
+
+use crate::KeyFault;
 
 /// Who sent a request, as far as the server and the application know.
 #[derive(Clone)]
@@ -13,6 +16,8 @@ pub struct Origin {
     pub(crate) socket_peer: IpAddr,
     pub(crate) key: Option<Vec<u8>>,
     pub(crate) cost: Option<Cost>,
+    /// `Ok(None)` if the request has no body that a rule needs.
+    pub(crate) body: Result<Option<Bytes>, KeyFault>,
 }
 
 impl Origin {
@@ -23,6 +28,7 @@ impl Origin {
             socket_peer: peer,
             key: None,
             cost: None,
+            body: Err(KeyFault::Unread),
         }
     }
 
@@ -37,6 +43,14 @@ impl Origin {
     #[must_use]
     pub fn with_key(mut self, key: impl Into<Vec<u8>>) -> Self {
         self.key = Some(key.into());
+        self
+    }
+
+    /// The request's whole body, for rules with a `form:` or `json:` key. The layer reads axum's
+    /// bodies itself; a caller of [`Limiter::handle`](crate::Limiter::handle) gives it here.
+    #[must_use]
+    pub fn with_body(mut self, body: impl Into<Bytes>) -> Self {
+        self.body = Ok(Some(body.into()));
         self
     }
 

@@ -88,7 +88,10 @@ impl<'p> Permit<'p> {
                 let page = |it: &Challenges| it.page(&self.decision.claims, request, self.at());
                 match (self.challenges.and_then(page), claim.reading.wait) {
                     (Some(challenge), _) => challenge,
-                    (None, Reading::NEVER) => notices.never_fits.response(format(), None),
+                    (None, Reading::NEVER) => match claim.fault {
+                        Some(fault) => fault.response(format()),
+                        None => notices.never_fits.response(format(), None),
+                    },
                     (None, wait) => notices
                         .reached(claim)
                         .response(format(), Some(wait.to_duration())),

@@ -12,7 +12,6 @@ use crate::admission::{self, Admission, Stages};
 use crate::backend::memory::Memory;
 use crate::backend::{self, Backend, Receipt};
 use crate::challenge::{self, Challenges, Secret};
-use crate::engine::subject::Subject;
 use crate::escalation::PendingOffences;
 use crate::leases::Leases;
 use crate::room::Entry;
@@ -94,7 +93,7 @@ impl Pipeline {
     /// The pipeline for a new policy, which takes over this one's state.
     pub(crate) fn reloaded(&self, policy: &Policy, lists: &Lists) -> Result<Self, LoadError> {
         let clock = &self.shared.clock;
-        let engine = self.engine.reloaded(policy, lists, clock.now())?;
+        let engine = self.engine.reloaded(policy, lists, clock)?;
         let backend = backend::open(policy, lists, &engine, clock, Some(&*self.backend))?;
         let admission = Admission::new(policy, lists, clock, backend.store(), &self.admission);
         let preflight_rule = cors::preflight_rule(policy, &self.preflights.rules, clock.now())?;
@@ -221,7 +220,7 @@ impl Pipeline {
 
     #[inline]
     fn match_request(&self, request: &impl RequestView, deployment: Deployment) -> Matched<'_> {
-        let (subject, mut decision) = (Subject::new(request), Decision::default());
+        let (subject, mut decision) = (self.engine.subject(request), Decision::default());
         self.engine.claim(&subject, &mut decision);
         let stages = match decision.listing.is_final() {
             true => Stages::default(),
@@ -250,7 +249,7 @@ impl Pipeline {
         let is_limited = has_room || claims.iter().any(|claim| claim.enforced);
         claims.retain(|claim| {
             let rule = rules[claim.rule].spec();
-            (rule.blocks && rule.matching.except_keys.is_empty())
+            (rule.blocks && !rule.matching.depends_on_credentials())
                 || rule
                     .matching
                     .methods

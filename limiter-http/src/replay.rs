@@ -29,9 +29,10 @@ pub struct Replayer {
 impl Replayer {
     pub fn new(policy: &Policy, lists: &Lists) -> Result<Self, TableError> {
         let policy = &policy.enforced();
-        let engine = Engine::new(policy, lists)?;
+        let (clock, _) = Clock::manual(SystemTime::UNIX_EPOCH);
+        let engine = Engine::default().reloaded(policy, lists, &clock)?;
         Ok(Self {
-            pipeline: Pipeline::in_memory(engine, Clock::manual(SystemTime::UNIX_EPOCH).0),
+            pipeline: Pipeline::in_memory(engine, clock),
             ban_rules: BanRules::new(policy, lists),
             last_bans: HashMap::new(),
             ends: BinaryHeap::new(),

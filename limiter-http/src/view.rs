@@ -10,7 +10,7 @@ use http::header::{
 use http::request::Parts;
 use limiter_common::rate::Cost;
 
-use crate::Origin;
+use crate::{KeyFault, Origin};
 
 /// A borrowed request: a live one, or a line of a log. The engine asks only for what the rules
 /// use, and puts it into normal form itself.
@@ -55,6 +55,11 @@ pub trait RequestView {
             && [ORIGIN, ACCESS_CONTROL_REQUEST_METHOD].iter().all(has)
             && ![AUTHORIZATION, COOKIE, TRANSFER_ENCODING].iter().any(has)
             && self.header(&CONTENT_LENGTH).all(|length| length == b"0")
+    }
+
+    /// The whole body, which is empty if there is none.
+    fn body(&self) -> Result<&[u8], KeyFault> {
+        Err(KeyFault::Unseen)
     }
 
     /// The key for rules with `per = "app"`.
@@ -121,6 +126,11 @@ impl RequestView for LiveRequest<'_> {
 
     fn header(&self, name: &HeaderName) -> impl Iterator<Item = &[u8]> {
         lines(&self.head.headers, name)
+    }
+
+    fn body(&self) -> Result<&[u8], KeyFault> {
+        let body = self.origin.body.as_ref().map_err(|&fault| fault)?;
+        Ok(body.as_deref().unwrap_or_default())
     }
 
     fn app_key(&self) -> Option<&[u8]> {

@@ -26,8 +26,8 @@ pub use file::decompress;
 #[cfg(feature = "tls")]
 pub use lists::crypto_provider;
 pub use lists::{
-    GeoSource, KeyList, ListError, ListSource, Lists, MAX_LIST_ENTRIES, Member, Resource, Selector,
-    SnapshotError, base_dir,
+    GeoSource, JwtKeys, KeyList, ListError, ListSource, Lists, MAX_LIST_ENTRIES, Member, Resource,
+    Selector, SnapshotError, base_dir,
 };
 pub use model::*;
 pub use parse::PolicyError;

@@ -13,7 +13,7 @@ use limiter_common::rate::{Burst, Rate};
 use limiter_common::traffic::Traffic;
 use serde::{Deserialize, Serialize};
 
-use crate::http::{ClientAddress, Decide, HttpRule, Proxy, Room, Shed, Store};
+use crate::http::{ClientAddress, Decide, HttpRule, Jwt, Proxy, Room, Shed, Store};
 use crate::{Auto, ListSource};
 
 /// The most that a rule's `callers` may be.
@@ -73,6 +73,7 @@ pub struct Sections {
     pub packet: Vec<PacketRule>,
     pub auto: Option<Auto>,
     pub http: Vec<HttpRule>,
+    pub jwt: Option<Jwt>,
     pub client_address: ClientAddress,
     pub proxy: Option<Proxy>,
     pub decide: Option<Decide>,

@@ -42,6 +42,26 @@ fn a_fault_names_its_cause() {
         (rule("per = 'ip'"), "\"address\""),
         (rule("per = 'header:a b'"), "header:NAME"),
         (rule("keys = { 'header:k' = ['@pro'] }"), "unknown list"),
+        (rule("keys = { 'header:k' = ['key'] }"), "with an `@`"),
+        (rule("per = 'json:email'"), "not a JSON pointer"),
+        (rule("per = 'jwt:sub'"), "there is no [jwt]"),
+        (rule("per = []"), "`per` is empty"),
+        (rule("per = ['path', 'total']"), "combines with nothing"),
+        (rule("per = ['path', 'PATH']"), "twice"),
+        (
+            rule("per = ['address', 'subnet']"),
+            "both by address and by subnet",
+        ),
+        (rule("without_key = 'skip'"), "without a key"),
+        (rule("per = 'form:a'\nmax_key_body = '11MB'"), "to 10MB"),
+        (rule("query = {}"), "1 to 32 names"),
+        (rule("headers = { 'a b' = 'c' }"), "cannot be a name"),
+        (
+            rule("per = 'form:a'\n[decide]\nlisten = '127.0.0.1:1'"),
+            "never sees",
+        ),
+        ("[jwt]\nissuer = 'a'".into(), "no keys"),
+        ("jwt.jwks_file = 'https://id.example'".into(), "not a URL"),
         (rule("costs = { '/a' = 6 }"), "could never be admitted"),
         (rule("costs = { '/a' = 2, '/A/' = 3 }"), "two costs"),
         (rule("algorithm = 'sliding-log'"), "takes no `burst`"),
@@ -241,4 +261,31 @@ fn a_rate_of_zero_blocks_and_takes_no_burst() {
     assert_eq!(words, "Blocks all requests for /admin; each gets a 403.");
     let error = parse("burst = 1").unwrap_err().to_string();
     assert!(error.contains("takes no `burst`"), "{error}");
+}
+
+#[test]
+fn keys_are_read_back_in_words_with_what_cannot_see_them() {
+    let keys = "per = ['form:user', 'subnet']\nwithout_key = 'skip'\nexcept_methods = ['GET']
+        query = { a = ['b', ''] }\nexcept_headers = { x-y = '*' }\nkeys = { 'jwt:paid' = true }";
+    let sections = "[jwt]\nkey_file = 'k'\nissuer = 'me'\n[decide]\nlisten = '127.0.0.1:1'";
+    let policy = parse(&(rule(keys) + &proxy("http://127.0.0.1:2") + sections)).unwrap();
+    assert_eq!(
+        policy.http[0].in_words(),
+        "Each combination of form:user and subnet may send 5 requests at once, then 5 a minute, \
+         counting all requests with jwt:paid equal to `true` where query:a is `b` or absent, \
+         but not GET, but not where header:x-y is present; the excess gets a 429. \
+         A request without the key is not counted. Keys from the body are trimmed and case-folded. \
+         A body that is over 1MB or cannot be read is refused."
+    );
+    assert_eq!(
+        policy.sections_in_words(),
+        [
+            "A JWT in header:authorization counts if a key in k signed it, it is from me for any audience, and it has not expired."
+        ]
+    );
+    let warnings = policy.warnings(&Lists::default());
+    assert_eq!(
+        Vec::from_iter(warnings.iter().map(|it| it.kind)),
+        ["no-trusted-proxy", "body-unseen", "reads-every-body"]
+    );
 }

@@ -13,7 +13,7 @@ use http_body::Body;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use limiter_http::internal::{Format, Slot, X_FORWARDED_PROTO, wants_head_only};
+use limiter_http::internal::{Format, RequestBody, Slot, X_FORWARDED_PROTO, wants_head_only};
 use limiter_http::{InFlight, Origin, ResponseBody, Settlement};
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_local;
@@ -23,7 +23,7 @@ use crate::counts::Event;
 use crate::error::ProxyError;
 use crate::headers::{self, Forwarding};
 use crate::state::ConnCtx;
-use crate::upstream::{Download, Upstream, UpstreamConn};
+use crate::upstream::{ClientBody, Download, Upstream, UpstreamConn};
 
 /// A refused body up to this size is read, so that its connection can be reused.
 const MAX_DISCARDED: u64 = 64 * 1024;
@@ -35,7 +35,7 @@ pub async fn respond(
     upstream: &Rc<Upstream>,
     request: Request<Incoming>,
 ) -> ProxyResponse {
-    let (mut head, body) = request.into_parts();
+    let (mut head, body) = request.map(RequestBody::new).into_parts();
     if ctx.peer.get().over_tls {
         // Before the limits, since a waiting room's cookie depends on it.
         let https = const { HeaderValue::from_static("https") };
@@ -54,7 +54,7 @@ pub async fn respond(
     if is_head {
         ResponseBody::withhold_own(&mut response);
     }
-    let is_short = |body: &Incoming| {
+    let is_short = |body: &ClientBody| {
         body.size_hint()
             .upper()
             .is_some_and(|it| it <= MAX_DISCARDED)
@@ -82,7 +82,7 @@ pub async fn respond(
 /// Reads a refused request's body for a while, and says whether that was all of it. Dropping it
 /// would close an HTTP/1 connection, or reset a stream, which some clients report in place of the
 /// refusal.
-async fn discard(mut body: Incoming) -> bool {
+async fn discard(mut body: ClientBody) -> bool {
     let read =
         async { while let Some(Ok(_)) = poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)).await {} };
     tokio::time::timeout(LINGER, read).await.is_ok()
@@ -93,8 +93,16 @@ async fn limit(
     ctx: &Rc<ConnCtx>,
     upstream: &Rc<Upstream>,
     head: Parts,
-    body: Incoming,
-) -> (ProxyResponse, Option<Incoming>) {
+    mut body: ClientBody,
+) -> (ProxyResponse, Option<ClientBody>) {
+    let mut origin = Origin::new(ctx.peer.get().address).with_socket_peer(ctx.peer.get().socket);
+    let limiter = ctx.listener().limiter();
+    if let Some(limit) = limiter.body_needed(&head, &body, &mut origin) {
+        Box::pin(body.read_ahead(limit, upstream.settings.client_timeout, &mut origin)).await;
+        if body.is_read_ahead() {
+            ctx.activity.body_was_read();
+        }
+    }
     let unread = Cell::new(Some(body));
     let next = |request: Request<()>, slot| async {
         let (head, ()) = request.into_parts();
@@ -109,8 +117,6 @@ async fn limit(
         .await;
         Ok::<_, Infallible>(response.unwrap_or_else(|error| fail(ctx, upstream, &error, format)))
     };
-    let origin = Origin::new(ctx.peer.get().address).with_socket_peer(ctx.peer.get().socket);
-    let limiter = ctx.listener().limiter();
     let Ok(response) = limiter
         .handle_with_slot(Request::from_parts(head, ()), origin, next)
         .await;
@@ -121,7 +127,7 @@ async fn forward(
     ctx: &Rc<ConnCtx>,
     upstream: &Rc<Upstream>,
     mut head: Parts,
-    body: Incoming,
+    body: ClientBody,
     slot: Option<Slot>,
 ) -> Result<ProxyResponse, ProxyError> {
     if body.size_hint().lower() > upstream.settings.max_body {

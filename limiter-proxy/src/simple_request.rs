@@ -11,7 +11,7 @@ use http::{HeaderName, Response};
 use httparse::{Header, Status};
 
 use crate::headers::is_valid_host;
-use limiter_http::internal::{Moment, RequestView};
+use limiter_http::internal::{KeyFault, Moment, RequestView};
 
 pub const MAX_HEADERS: usize = 48;
 /// A request with one of these is left to hyper.
@@ -114,6 +114,10 @@ impl RequestView for SimpleRequest<'_> {
 
     fn header(&self, name: &HeaderName) -> impl Iterator<Item = &[u8]> {
         self.lines(name)
+    }
+
+    fn body(&self) -> Result<&[u8], KeyFault> {
+        Ok(b"")
     }
 }
 

@@ -23,7 +23,7 @@ impl Mistake {
         let has_methods = engine
             .rules()
             .iter()
-            .any(|it| !it.spec().matching.methods.is_empty());
+            .any(|it| it.spec().matching.has_methods());
         match self {
             Self::NoUri => Some(
                 "a gateway asks [decide] without X-Forwarded-Uri, and gets 500; make it send the request's path and query in that header",

@@ -7,6 +7,7 @@ pub mod address;
 pub mod examples;
 mod flood;
 pub mod http;
+mod jwt;
 mod lab;
 mod namespace;
 mod packet;
@@ -25,6 +26,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 pub use flood::{Flood, Sent};
+pub use jwt::jwt;
 pub use lab::{Lab, limiter_binary};
 pub use namespace::{Namespace, cpus, pin_to_cpu};
 pub use packet::{Packet, Tcp};

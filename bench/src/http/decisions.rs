@@ -10,10 +10,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use governor::{Quota, RateLimiter};
+use http::header::{AUTHORIZATION, HeaderName};
 use limiter_http::internal::{Caller, Cost, Decision, RequestView};
 use limiter_http::{Clock, Engine};
 use limiter_policy::{Lists, Policy, Prefix};
-use limiter_tests::{cpus, pin_to_cpu};
+use limiter_tests::{cpus, jwt, pin_to_cpu};
+use serde_json::json;
 
 use crate::report::{self, Target};
 
@@ -76,6 +78,62 @@ pub fn keys() -> Result<()> {
             compare(keys, a_minute, burst, Target::AtLeast(least))?;
         }
     }
+    tokens()
+}
+
+struct Bearer<'a>(&'a str);
+
+impl RequestView for Bearer<'_> {
+    fn client(&self) -> IpAddr {
+        address(0)
+    }
+
+    fn header(&self, name: &HeaderName) -> impl Iterator<Item = &[u8]> {
+        (name == AUTHORIZATION)
+            .then_some(self.0.as_bytes())
+            .into_iter()
+    }
+}
+
+/// A token that has been seen costs by its length, whatever its algorithm. These are as long as a
+/// usual one under RS256.
+fn tokens() -> Result<()> {
+    const TOKENS: u32 = 1000;
+    let folder = tempfile::tempdir()?;
+    std::fs::write(folder.path().join("secret"), "secret")?;
+    let policy = "jwt.key_file = 'secret'
+        http = [{ name = 'r', per = 'jwt:tenant', keys = { 'jwt:plan' = 'pro' }, rate = '1/min', burst = 1 }]";
+    let policy = Policy::parse(policy, Path::new("bench.toml"))?;
+    let engine = Engine::new(&policy, &Lists::load(&policy, folder.path())?)?;
+    let claims = |tenant| json!({ "tenant": tenant, "plan": "pro", "other": "x".repeat(500) });
+    let header = |tenant| format!("Bearer {}", jwt("secret", &claims(tenant)));
+    let (headers, clock) = (Vec::from_iter((0..TOKENS).map(header)), Clock::system());
+    let [one, many] = report::medians(ROUNDS, [1, TOKENS], |&tokens| {
+        time(1, tokens, || {
+            let (mut decision, engine) = (Decision::default(), &engine);
+            let (headers, clock) = (&headers, &clock);
+            move |token| {
+                engine.decide(
+                    &Bearer(&headers[token as usize]),
+                    clock.now(),
+                    &mut decision,
+                );
+                assert_eq!(decision.claims.len(), 1);
+                decision.is_refused()
+            }
+        })
+    });
+    let bytes = headers[0].len();
+    report::heading(&format!(
+        "A whole decision by a repeated JWT of {bytes} bytes"
+    ));
+    report::figure("one token", one, "ns");
+    report::figure("1,000 tokens at random", many, "ns");
+    report::ratio(
+        "the slower, over 1 µs",
+        one.max(many) / 1000.0,
+        Target::AtMost(1.0),
+    );
     Ok(())
 }
 

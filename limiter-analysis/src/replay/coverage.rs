@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use limiter_http::internal::Trust;
-use limiter_policy::http::{ClientAddress, HttpRule, KeySource, Matching};
+use limiter_policy::http::{ClientAddress, HttpRule, KeySource, Matching, WithoutKey};
 use limiter_policy::text::{counted, series};
 use limiter_policy::{Per, Policy};
 
@@ -25,8 +25,8 @@ pub fn needs(policy: &Policy) -> Needs {
     let mut headers: Vec<String> = policy
         .http
         .iter()
-        .flat_map(key_sources)
-        .filter_map(header_of)
+        .flat_map(|rule| rule.key_sources().chain(rule.matching.value_sources()))
+        .filter_map(|source| header_of(policy, source))
         .collect();
     match &policy.client_address {
         ClientAddress::Forwarded => headers.push("forwarded".to_owned()),
@@ -42,23 +42,20 @@ pub fn needs(policy: &Policy) -> Needs {
                 ..
             } = &rule.matching;
             !(paths.is_empty() && except_paths.is_empty() && rule.costs.is_empty())
+                || rule.key_sources().any(|source| *source == KeySource::Path)
         }),
-        method: rule_that(|rule| !rule.matching.methods.is_empty()),
+        method: rule_that(|rule| rule.matching.has_methods()),
         headers,
         payloads: false,
     }
 }
 
-fn key_sources(rule: &HttpRule) -> impl Iterator<Item = &KeySource> {
-    let listed = rule.matching.keys.iter().chain(&rule.matching.except_keys);
-    rule.key.iter().chain(listed.map(|keys| &keys.source))
-}
-
-fn header_of(source: &KeySource) -> Option<String> {
+fn header_of(policy: &Policy, source: &KeySource) -> Option<String> {
     match source {
         KeySource::Header(name) => Some(name.clone()),
         KeySource::Cookie(_) => Some("cookie".to_owned()),
-        KeySource::Query(_) | KeySource::App => None,
+        KeySource::Jwt(_) => header_of(policy, &policy.jwt.as_ref()?.token),
+        _ => None,
     }
 }
 
@@ -100,8 +97,10 @@ impl Coverage {
     pub fn notes(&self, policy: &Policy, outcome: &Outcome) -> Vec<String> {
         let mut notes = Vec::from_iter(self.proxy_note(outcome));
         for (index, (rule, counts)) in policy.http.iter().zip(&outcome.rules).enumerate() {
-            let matched = counts.admitted + counts.refused > 0;
-            notes.extend(self.missing_note(rule, matched && !self.keyed_rules.contains(&index)));
+            let skips = (rule.key.as_ref()).is_some_and(|key| key.without == WithoutKey::Skip);
+            let matched = skips || counts.admitted + counts.refused > 0;
+            let keyless = matched && !self.keyed_rules.contains(&index);
+            notes.extend(self.missing_note(policy, rule, keyless));
         }
         let challenging = policy.http.iter().filter(|rule| rule.challenge.is_some());
         notes.extend(challenging.map(|rule| {
@@ -161,19 +160,26 @@ impl Coverage {
     }
 
     /// `keyless` says that the rule matched requests, and found no key in any.
-    fn missing_note(&self, rule: &HttpRule, keyless: bool) -> Vec<String> {
+    fn missing_note(&self, policy: &Policy, rule: &HttpRule, keyless: bool) -> Vec<String> {
         let (name, matching) = (&rule.name, &rule.matching);
         let mut notes = Vec::new();
         if let Some(key) = rule.key.as_ref().filter(|_| keyless) {
-            notes.push(format!("The rule `{name}` counts by {key}, which is not in the log, so it was replayed by address."));
+            let effect = match key.without {
+                _ if key.sources.iter().any(KeySource::is_in_body) => "was replayed by address",
+                WithoutKey::Address => "was replayed by address",
+                WithoutKey::Skip => "counted nothing",
+                WithoutKey::Refuse => "refused all that it matched",
+            };
+            notes.push(format!(
+                "The rule `{name}` counts by {key}, which is not in the log, so it {effect}."
+            ));
         }
         let lacks = |source: &&KeySource| {
             let logged_apart = |header: &str| matches!(header, "user-agent" | "host");
-            header_of(source)
-                .is_some_and(|header| !logged_apart(&header) && !self.headers.contains(&header))
+            let is_missing = |it: String| !logged_apart(&it) && !self.headers.contains(&it);
+            source.is_in_body() || header_of(policy, source).is_some_and(is_missing)
         };
-        let listed = key_sources(rule)
-            .skip(rule.key.iter().len())
+        let listed = (matching.key_sources().chain(matching.value_sources()))
             .filter(lacks)
             .map(KeySource::to_string);
         let others = [

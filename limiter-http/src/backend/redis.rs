@@ -157,9 +157,7 @@ impl Backend for Redis {
         let (at, mut is_refused) = (self.local.clock.now(), false);
         for claim in claims.iter_mut() {
             let rule = self.stored[claim.rule].id;
-            let blocked = self.local.rules[claim.rule]
-                .spec()
-                .blocks
+            let blocked = (self.local.rules[claim.rule].spec().blocks || claim.fault.is_some())
                 .then_some(Reading {
                     wait: Reading::NEVER,
                     ..Reading::default()

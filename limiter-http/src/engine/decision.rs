@@ -6,7 +6,7 @@ use limiter_common::gcra::Ticks;
 use limiter_common::rate::Cost;
 use serde::{Deserialize, Serialize};
 
-use crate::{Caller, Reading, Rule};
+use crate::{Caller, KeyFault, Reading, Rule};
 
 /// Reusing one for request after request saves an allocation each time.
 #[derive(Clone, Debug, Default)]
@@ -49,6 +49,8 @@ pub struct Claim {
     pub enforced: bool,
     /// The tokens by which this claim may overdraw a bucket.
     pub overdraft: u32,
+    /// Why the rule cannot tell whom to charge. The cost is then one that never fits.
+    pub fault: Option<KeyFault>,
     pub reading: Reading,
     /// The reading is of the caller's requests in flight, under `concurrent`, and not of its rate.
     pub reads_in_flight: bool,
@@ -76,6 +78,7 @@ impl Claim {
             cost,
             enforced,
             overdraft: 0,
+            fault: None,
             reading: Reading::default(),
             reads_in_flight: false,
             verdict: Verdict::Uncharged,
@@ -106,7 +109,8 @@ impl Claim {
 impl Decision {
     #[inline]
     pub fn is_refused(&self) -> bool {
-        matches!(self.listing, Listing::Denied | Listing::Banned) || self.refusing().is_some()
+        matches!(self.listing, Listing::Denied | Listing::Banned)
+            || self.claims.iter().any(|it| it.verdict == Verdict::Refused)
     }
 
     /// One claim for each rule: of several, the one nearest to its limit.

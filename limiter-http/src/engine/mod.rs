@@ -2,6 +2,7 @@
 
 #[doc(hidden)]
 mod decision;
+#[doc(hidden)]
 pub(crate) mod keys;
 pub(crate) mod patterns;
 mod rule;
@@ -15,6 +16,8 @@ use std::{fmt, io};
 
 pub(crate) use decision::longest_refusal;
 pub use decision::{Claim, Decision, Listing, Verdict};
+pub use keys::KeyFault;
+use keys::Verifier;
 use limiter_policy::{Access, AddressSet, Lists, Mode, Policy};
 use patterns::Patterns;
 pub use rule::Rule;
@@ -23,10 +26,7 @@ pub use tally::Counts;
 use tally::Tally;
 
 use crate::backend::memory;
-use crate::{Bans, Caller, Cost, Moment, RequestView, Trust};
-
-/// The most buckets of one rule that a request is charged to.
-const MAX_KEYS: usize = 8;
+use crate::{Bans, Caller, Clock, Cost, Moment, RequestView, Trust};
 
 /// The system would not set aside the memory for a rule's counters.
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +56,8 @@ pub struct Engine {
     pub(crate) rules: Arc<[Rule]>,
     policy_rules: usize,
     index: Arc<Index>,
+    verifier: Option<Arc<Verifier>>,
+    reads_bodies: bool,
     trust: Trust,
     allow: AddressSet,
     deny: AddressSet,
@@ -95,7 +97,7 @@ impl fmt::Debug for Engine {
 #[doc(hidden)]
 impl Engine {
     pub fn new(policy: &Policy, lists: &Lists) -> Result<Self, TableError> {
-        Self::default().reloaded(policy, lists, Moment::recorded(0, 0))
+        Self::default().reloaded(policy, lists, &Clock::system())
     }
 
     /// The engine for a new policy, with this one's counters and overrides.
@@ -103,7 +105,7 @@ impl Engine {
         &self,
         policy: &Policy,
         lists: &Lists,
-        now: Moment,
+        clock: &Clock,
     ) -> Result<Self, TableError> {
         let mut index = Index::default();
         for (number, spec) in (0..).zip(&policy.http) {
@@ -118,9 +120,11 @@ impl Engine {
         let counters = policy.http.iter().flat_map(|it| it.challenge_counters());
         let specs = Vec::from_iter(policy.http.iter().cloned().chain(counters));
         let engine = Self {
-            rules: Rule::compile(&specs, lists, &self.rules, now)?,
+            rules: Rule::compile(&specs, lists, &self.rules, clock.now())?,
             policy_rules: policy.http.len(),
             index: Arc::new(index),
+            verifier: Verifier::new(policy, lists, clock).map(Arc::new),
+            reads_bodies: policy.http.iter().any(|rule| rule.reads_body()),
             trust: Trust::new(
                 lists.resolve(&policy.trusted_proxies),
                 &policy.client_address,
@@ -197,9 +201,27 @@ impl Engine {
     /// of the counters: requests go through a [`Pipeline`](crate::Pipeline).
     #[inline]
     pub fn decide(&self, request: &impl RequestView, now: Moment, decision: &mut Decision) {
-        self.claim(&Subject::new(request), decision);
+        self.claim(&self.subject(request), decision);
         memory::charge(&self.rules, &mut decision.claims, now);
         self.count(&self.rules, decision);
+    }
+
+    #[inline]
+    pub(crate) fn subject<'r, R: RequestView>(&'r self, request: &'r R) -> Subject<'r, R> {
+        Subject::new(request, self.verifier.as_deref())
+    }
+
+    #[inline]
+    pub(crate) fn reads_bodies(&self) -> bool {
+        self.reads_bodies
+    }
+
+    /// The most bytes that a rule would read of a body that is [unread](KeyFault::Unread).
+    pub(crate) fn body_needed(&self, request: &impl RequestView) -> Option<u64> {
+        let mut decision = Decision::default();
+        self.claim(&self.subject(request), &mut decision);
+        let waiting = (decision.claims.iter()).filter(|it| it.fault == Some(KeyFault::Unread));
+        (waiting.map(|it| self.rules[it.rule].spec().key_options.max_body)).max()
     }
 
     /// Finds the rules that match, and whom each would charge. Touches no counter.
@@ -247,26 +269,25 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn consider(&self, rule: usize, subject: &Subject<impl RequestView>, claims: &mut Vec<Claim>) {
-        let Some(cost) = self.rules[rule].cost(subject) else {
+    fn consider(&self, index: usize, subject: &Subject<impl RequestView>, claims: &mut Vec<Claim>) {
+        let rule = &self.rules[index];
+        let Some(cost) = rule.cost(subject) else {
             return;
         };
         // Several patterns or readings may match. The highest cost counts.
         let mut is_claimed = false;
-        for claim in claims.iter_mut().filter(|claim| claim.rule == rule) {
+        for claim in claims.iter_mut().filter(|claim| claim.rule == index) {
             (claim.cost, is_claimed) = (Cost(claim.cost.0.max(cost.0)), true);
         }
         if is_claimed {
             return;
         }
-        let start = claims.len();
-        self.rules[rule].each_caller(subject.request, |caller| {
-            if claims[start..].iter().all(|claim| claim.caller != caller) {
-                // Applications read the first value or the last, so both always stay.
-                claims.truncate(start + MAX_KEYS - 1);
-                claims.push(self.claim_of(rule, caller, cost));
-            }
-        });
+        let address = rule.caller_at(subject.request.client());
+        let claim = || Claim::new(index, address, cost, self.enforces(rule));
+        match &rule.keys {
+            None => claims.push(claim()),
+            Some(keys) => keys.claim(subject, claim(), claims),
+        }
     }
 
     #[inline(always)]
@@ -283,8 +304,10 @@ impl Engine {
             Listing::Denied | Listing::Banned => self.listings.add(Verdict::Refused),
             Listing::WouldDeny => self.listings.add(Verdict::WouldRefuse),
         }
-        for claim in decision.by_rule() {
-            rules[claim.rule].tally.add(claim.verdict);
+        let count = |claim: &Claim| rules[claim.rule].tally.add(claim.verdict);
+        match &decision.claims[..] {
+            [only] => count(only),
+            _ => decision.by_rule().for_each(count),
         }
     }
 }

@@ -10,7 +10,7 @@ use limiter_common::rate::Cost;
 use limiter_policy::http::{ChallengeCounter, HttpRule, normal};
 use limiter_policy::{AddressSet, Lists, Mode, Prefix};
 
-use super::keys::{KeyFilter, KeyLocation};
+use super::keys::{RuleKeys, ValueFilter};
 use super::patterns::Patterns;
 use super::subject::{Exceptions, Subject};
 use super::tally::{Counts, Tally};
@@ -24,8 +24,9 @@ pub struct Rule {
     /// What every request costs, if the rule blocks or has no rate.
     fixed_cost: Option<Cost>,
     prefix: Option<Prefix>,
-    /// `None` for a rule that goes by path and address alone.
+    /// `None` for a rule that matches by path and keys alone.
     details: Option<Box<Details>>,
+    pub(super) keys: Option<Box<RuleKeys>>,
     counters: Arc<Counters>,
     pub(super) tally: Arc<Tally>,
     spec: Box<HttpRule>,
@@ -35,15 +36,29 @@ pub struct Rule {
 
 struct Details {
     hosts: Patterns,
-    methods: Vec<String>,
+    methods: Methods,
+    except_methods: Methods,
     except_paths: Exceptions,
     user_agents: Patterns,
     from: Option<AddressSet>,
     except: AddressSet,
-    keys: Vec<KeyFilter>,
-    except_keys: Vec<KeyFilter>,
-    key: Option<KeyLocation>,
+    values: Vec<ValueFilter>,
+    except_values: Vec<ValueFilter>,
     costs: Patterns,
+}
+
+struct Methods(Vec<String>);
+
+impl Methods {
+    /// Applications answer HEAD by doing all the work of GET.
+    fn new(names: &[String]) -> Self {
+        let head = (names.iter().any(|it| it == "GET")).then(|| "HEAD".to_owned());
+        Self(names.iter().cloned().chain(head).collect())
+    }
+
+    fn contains(&self, sent: &[u8]) -> bool {
+        (self.0.iter()).any(|method| method.as_bytes().eq_ignore_ascii_case(sent))
+    }
 }
 
 impl Rule {
@@ -130,6 +145,7 @@ impl Rule {
             fixed_cost: spec.fixed_cost(),
             prefix: spec.prefix(),
             details: Details::of(spec, lists).map(Box::new),
+            keys: RuleKeys::of(spec, lists).map(Box::new),
             counters,
             tally: earlier.map(|rule| rule.tally.clone()).unwrap_or_default(),
             notices: Box::new(RuleNotices::new(spec, lists.page(spec.owner()))),
@@ -156,17 +172,16 @@ impl Rule {
     /// The bucket of the address, customer or key that an operator has typed. `None` if the rule
     /// never charges it, or has one bucket for everyone.
     pub fn caller_named(&self, text: &str) -> Option<Caller> {
+        let of_address = |text: &str| {
+            let address = text.parse().ok().filter(|&address| self.covers(address))?;
+            Some(Caller::of_address(address, self.prefix?))
+        };
         let text = text.trim();
-        if let Ok(address) = text.parse() {
-            let has_bucket = self.prefix.is_some() && self.covers(address);
-            return has_bucket.then(|| self.caller_at(address));
+        match &self.keys {
+            Some(keys) if text.parse::<IpAddr>().is_err() => keys.caller_named(text, of_address),
+            Some(keys) if !keys.falls_back_to_address() => None,
+            _ => of_address(text),
         }
-        let details = self.details.as_ref()?;
-        let key = details.key.as_ref()?;
-        let mut own = details.keys.iter().filter(|it| it.location == *key);
-        let is_open = details.keys.len() > own.clone().count() || details.keys.is_empty();
-        (own.find_map(|filter| filter.caller_named(text)))
-            .or_else(|| is_open.then(|| key.caller(text.as_bytes())))
     }
 
     /// Whether `from` and `except` leave this address to the rule.
@@ -194,14 +209,6 @@ impl Rule {
         };
         Some((self.fixed_cost.or_else(|| subject.request.cost())).unwrap_or(cost))
     }
-
-    /// Visits whom the rule charges for a request that it matches: nobody, if `keys` takes it out.
-    #[inline]
-    pub(super) fn each_caller(&self, request: &impl RequestView, mut visit: impl FnMut(Caller)) {
-        if (self.details.as_ref()).is_none_or(|details| details.each_key(request, &mut visit)) {
-            visit(self.caller_at(request.client()));
-        }
-    }
 }
 
 impl Details {
@@ -209,28 +216,27 @@ impl Details {
         let matching = &spec.matching;
         let only_paths = limiter_policy::http::Matching {
             paths: matching.paths.clone(),
+            keys: matching.keys.clone(),
+            except_keys: matching.except_keys.clone(),
             ..Default::default()
         };
-        if *matching == only_paths && spec.key.is_none() && spec.costs.is_empty() {
+        if *matching == only_paths && spec.costs.is_empty() {
             return None;
         }
-        let listed = |entries: &[_]| entries.iter().map(|e| KeyFilter::new(e, lists)).collect();
-        // Applications answer HEAD by doing all the work of GET.
-        let head = matching
-            .methods
-            .iter()
-            .any(|it| it == "GET")
-            .then(|| "HEAD".to_owned());
         Some(Self {
             hosts: Patterns::of_texts(&matching.hosts),
-            methods: matching.methods.iter().cloned().chain(head).collect(),
+            methods: Methods::new(&matching.methods),
+            except_methods: Methods::new(&matching.except_methods),
             except_paths: Exceptions::new(&matching.except_paths),
             user_agents: Patterns::of_texts(&matching.user_agents),
             from: matching.from.as_ref().map(|from| lists.resolve(from)),
             except: lists.resolve(&matching.except),
-            keys: listed(&matching.keys),
-            except_keys: listed(&matching.except_keys),
-            key: spec.key.as_ref().map(KeyLocation::of),
+            values: matching.values.iter().map(ValueFilter::new).collect(),
+            except_values: matching
+                .except_values
+                .iter()
+                .map(ValueFilter::new)
+                .collect(),
             costs: Patterns::of_paths(spec.costs.iter().map(|(path, _)| path)),
         })
     }
@@ -241,19 +247,20 @@ impl Details {
 
     fn matches(&self, subject: &Subject<impl RequestView>) -> bool {
         let request = subject.request;
-        let is_method = |sent: &[u8]| {
-            (self.methods.iter()).any(|method| method.as_bytes().eq_ignore_ascii_case(sent))
-        };
+        let (only, except) = (&self.methods, &self.except_methods);
+        let is_method =
+            |it: &[u8]| (only.0.is_empty() || only.contains(it)) && !except.contains(it);
         let is_agent = || {
             let agent = request.header(&USER_AGENT).next().unwrap_or_default();
             self.user_agents.matches(&normal::lower_case(agent))
         };
-        (self.methods.is_empty() || subject.any_method(is_method))
+        ((only.0.is_empty() && except.0.is_empty()) || subject.any_method(is_method))
             && self.covers(request.client())
             && (self.hosts.is_empty() || self.hosts.matches(subject.host()))
             && !self.except_paths.cover(subject)
             && (self.user_agents.is_empty() || is_agent())
-            && !self.except_keys.iter().any(|keys| keys.lists_all(request))
+            && self.values.iter().all(|it| it.matches(request).any)
+            && !self.except_values.iter().any(|it| it.matches(request).all)
     }
 
     #[inline(never)]
@@ -262,35 +269,5 @@ impl Details {
             let priced = (!self.costs.is_empty()).then(|| subject.first_match(&self.costs));
             (priced.flatten()).map_or(Cost::ONE, |index| spec.costs[index as usize].1)
         })
-    }
-
-    /// Visits the keys that are charged, and says whether the address is.
-    #[inline(never)]
-    fn each_key(&self, request: &impl RequestView, visit: &mut impl FnMut(Caller)) -> bool {
-        let (mut is_listed, mut is_charged) = (self.keys.is_empty(), false);
-        for filter in &self.keys {
-            filter.each_member(request, |caller| {
-                is_listed = true;
-                if self.key.as_ref() == Some(&filter.location) {
-                    is_charged = true;
-                    visit(caller);
-                }
-            });
-        }
-        if is_charged || !is_listed {
-            return false;
-        }
-        let mut has_empty_key = false;
-        if let Some(location) = &self.key {
-            location.each(request, |key| {
-                if key.is_empty() {
-                    has_empty_key = true;
-                } else {
-                    is_charged = true;
-                    visit(location.caller(&key));
-                }
-            });
-        }
-        has_empty_key || !is_charged
     }
 }

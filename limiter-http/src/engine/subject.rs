@@ -3,13 +3,14 @@
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
+use std::sync::Arc;
 
 use http::HeaderName;
 use limiter_policy::http::normal;
 use memchr::{memchr, memrchr};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode, percent_encode};
 
-use super::keys::each_query_value;
+use super::keys::{KeyFault, Token, Tokens, Verifier, each_query_value};
 use super::patterns::Patterns;
 use crate::RequestView;
 
@@ -30,6 +31,8 @@ pub(crate) struct Subject<'r, R> {
     path: OnceCell<Path<'r>>,
     host: OnceCell<Cow<'r, [u8]>>,
     overrides: OnceCell<Vec<Cow<'r, [u8]>>>,
+    verifier: Option<&'r Verifier>,
+    tokens: OnceCell<Tokens>,
     /// The whole path, if this reading took it apart at a script's name.
     whole_path: Option<&'r [u8]>,
 }
@@ -50,12 +53,14 @@ impl<'r> From<Cow<'r, [u8]>> for Path<'r> {
 
 impl<'r, R: RequestView> Subject<'r, R> {
     #[inline]
-    pub fn new(request: &'r R) -> Self {
+    pub fn new(request: &'r R, verifier: Option<&'r Verifier>) -> Self {
         Self {
             request,
             path: OnceCell::new(),
             host: OnceCell::new(),
             overrides: OnceCell::new(),
+            verifier,
+            tokens: OnceCell::new(),
             whole_path: None,
         }
     }
@@ -64,7 +69,7 @@ impl<'r, R: RequestView> Subject<'r, R> {
         Subject {
             path: Path::from(Cow::from(path)).into(),
             whole_path,
-            ..Subject::new(self.request)
+            ..Subject::new(self.request, self.verifier)
         }
     }
 
@@ -83,6 +88,15 @@ impl<'r, R: RequestView> Subject<'r, R> {
             let (in_target, _) = normal::split_authority(self.request.target());
             normal::host(in_target.unwrap_or_else(|| self.request.host()))
         })
+    }
+
+    /// The request's JWTs that are valid now.
+    pub fn tokens(&self) -> Result<&[Arc<Token>], KeyFault> {
+        let Some(verifier) = self.verifier else {
+            return Ok(&[]);
+        };
+        let tokens = self.tokens.get_or_init(|| verifier.tokens(self.request));
+        tokens.as_deref().map_err(|&fault| fault)
     }
 
     /// Whether `holds` of the request's method, or of one that it asks to be taken for.

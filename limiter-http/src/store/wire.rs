@@ -120,7 +120,7 @@ impl StoredRule {
         let per = SipHasher13::new().hash(rule.counted_per().as_bytes());
         Self {
             id,
-            is_forgeable: rule.key.is_some() && rule.matching.keys.is_empty(),
+            is_forgeable: rule.forgeable_sources().next().is_some(),
             key_start: format!("{name}:{:08x}:", per >> 32),
             breadth: match rule.per {
                 _ if rule.key.is_some() => Breadth::Key,

@@ -1,12 +1,10 @@
 //! The HTTP sections of a policy that has passed validation.
 
-use std::fmt;
 use std::path::PathBuf;
 
 use limiter_common::rate::{Cost, Rate};
 
-use super::Queue;
-use crate::text::printable;
+use super::{Key, KeyLists, KeyOptions, KeySource, Queue, ValueMatch};
 use crate::{Addresses, Limit, Mode, Per, Prefix};
 
 const DEFAULT_CALLERS: u32 = 250_000;
@@ -19,8 +17,9 @@ pub struct HttpRule {
     /// The rule's own mode, or else the policy's.
     pub mode: Mode,
     pub matching: Matching,
-    /// What tells callers apart. A request without it is counted by `per`.
-    pub key: Option<KeySource>,
+    /// What tells callers apart. `per` then says how addresses are grouped, where they count.
+    pub key: Option<Key>,
+    pub key_options: KeyOptions,
     pub per: Per,
     /// How many callers the rule's table has room for; `None` takes the default.
     pub callers: Option<u32>,
@@ -82,9 +81,14 @@ pub struct Matching {
     pub hosts: Vec<String>,
     /// In upper case.
     pub methods: Vec<String>,
+    pub except_methods: Vec<String>,
     pub paths: Vec<String>,
     pub except_paths: Vec<String>,
     pub user_agents: Vec<String>,
+    /// From `query` and `headers`. A request must match all of them.
+    pub values: Vec<ValueMatch>,
+    /// Any one of these takes a request out.
+    pub except_values: Vec<ValueMatch>,
     pub from: Option<Addresses>,
     pub except: Addresses,
     /// A request must carry one of these keys.
@@ -92,31 +96,27 @@ pub struct Matching {
     pub except_keys: Vec<KeyLists>,
 }
 
-/// Key lists by name (without the `@`), and where a request carries such a key.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct KeyLists {
-    pub source: KeySource,
-    pub lists: Vec<String>,
-}
+impl Matching {
+    /// The sources of `keys`, then those of `except_keys`.
+    pub fn key_sources(&self) -> impl Iterator<Item = &KeySource> {
+        let entries = self.keys.iter().chain(&self.except_keys);
+        entries.map(|entry| &entry.source)
+    }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum KeySource {
-    /// The name is in lower case.
-    Header(String),
-    Cookie(String),
-    Query(String),
-    /// Given by the application that holds the tower layer.
-    App,
-}
+    /// The parameters and headers whose values it matches.
+    pub fn value_sources(&self) -> impl Iterator<Item = &KeySource> {
+        let entries = self.values.iter().chain(&self.except_values);
+        entries.map(|entry| &entry.source)
+    }
 
-impl fmt::Display for KeySource {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Header(name) => write!(f, "header:{name}"),
-            Self::Cookie(name) => write!(f, "cookie:{name}"),
-            Self::Query(name) => write!(f, "query:{}", printable(name)),
-            Self::App => f.write_str("app"),
-        }
+    pub fn has_methods(&self) -> bool {
+        !(self.methods.is_empty() && self.except_methods.is_empty())
+    }
+
+    /// Whether the lack of a key or a header can make a request match.
+    pub fn depends_on_credentials(&self) -> bool {
+        let is_header = |source: &KeySource| matches!(source, KeySource::Header(_));
+        !self.except_keys.is_empty() || self.value_sources().any(is_header)
     }
 }
 

@@ -8,12 +8,13 @@ use limiter_common::rate::{Cost, Rate, Unit};
 
 use super::servers::require_proxy;
 use super::{
-    Algorithm, HttpRule, KeyLists, KeySource, Matching, Queue, QuotaHeaders, Wording, normal, quota,
+    Algorithm, HttpRule, Key, KeyLists, KeyOptions, Matching, Queue, QuotaHeaders, ValueMatch,
+    Wording, normal, quota,
 };
+use crate::Tier;
 use crate::parse::rule::{self, Scope};
 use crate::parse::{Field, Parsed, Section};
 use crate::text::{self, TextError, format_count, quoted};
-use crate::{Per, Prefix, Tier};
 
 const MAX_RULES: usize = 10_000;
 const MAX_PATTERN_BYTES: usize = 1024;
@@ -43,17 +44,18 @@ fn http_rule(root: &Section, rule: &Section, scope: &mut Scope) -> Parsed<HttpRu
     let without_rate = quota::without_rate(rule, concurrent)?;
     let algorithm = block.or(without_rate).map_or_else(|| algorithm(rule), Ok)?;
     let queue = Queue::read(root, rule, &algorithm)?;
-    let key = key(rule)?;
+    let (key, per) = Key::read(root, rule)?;
+    let matching = matching(root, rule, scope)?;
+    let own_sources = key.iter().flat_map(|key| &key.sources);
+    let sources = Vec::from_iter(own_sources.chain(matching.key_sources()));
     let costs = costs(rule, &algorithm)?;
     let highest_cost = costs.iter().map(|(_, cost)| cost.0).fold(1, u64::max);
     Ok(HttpRule {
         name,
         mode: scope.mode(rule)?,
-        matching: matching(rule, scope)?,
-        per: match key {
-            Some(_) => Per::Address(rule::prefix(rule, Prefix::ADDRESS)?),
-            None => rule::per(rule)?,
-        },
+        key_options: KeyOptions::read(rule, &sources)?,
+        matching,
+        per,
         key,
         callers: callers(rule, &algorithm)?,
         costs,
@@ -70,41 +72,22 @@ fn http_rule(root: &Section, rule: &Section, scope: &mut Scope) -> Parsed<HttpRu
     })
 }
 
-fn matching(rule: &Section, scope: &Scope) -> Parsed<Matching> {
-    let key_lists = |entry: &Field| {
-        Ok(KeyLists {
-            source: parse_key_source(entry.key)
-                .map_err(|error| entry.key_problem(error.cause, error.help))?,
-            lists: entry.not_empty()?.each(|name| scope.list(name, true))?,
-        })
-    };
-    let keys = |key| -> Parsed<Vec<KeyLists>> {
-        let entries = rule.optional(key, Field::entries)?.unwrap_or_default();
-        entries.iter().map(key_lists).collect()
-    };
+fn matching(root: &Section, rule: &Section, scope: &Scope) -> Parsed<Matching> {
+    let keys = |key| rule.optional(key, |table| KeyLists::read(root, table, scope));
     Ok(Matching {
         hosts: rule.each("hosts", |field| field.parse(parse_host))?,
         methods: rule.each("methods", |field| field.parse(parse_method))?,
+        except_methods: rule.each("except_methods", |field| field.parse(parse_method))?,
         paths: rule.each("paths", |field| field.parse(parse_path))?,
         except_paths: rule.each("except_paths", |field| field.parse(parse_path))?,
         user_agents: rule.each("user_agents", |field| field.parse(parse_user_agent))?,
+        values: ValueMatch::read(rule, ["query", "headers"])?,
+        except_values: ValueMatch::read(rule, ["except_query", "except_headers"])?,
         from: scope.from(rule)?,
         except: scope.addresses(rule, "except")?,
-        keys: keys("keys")?,
-        except_keys: keys("except_keys")?,
+        keys: keys("keys")?.unwrap_or_default(),
+        except_keys: keys("except_keys")?.unwrap_or_default(),
     })
-}
-
-/// The rule's `per`, unless that goes by address.
-fn key(rule: &Section) -> Parsed<Option<KeySource>> {
-    let read = |word: &str| match word.trim().to_lowercase().as_str() {
-        "address" | "subnet" | "total" => Ok(None),
-        _ => parse_key_source(word).map(Some).map_err(|error| {
-            let help = format!("{}; or \"address\", \"subnet\" or \"total\"", error.help);
-            TextError::new(error.cause, help)
-        }),
-    };
-    Ok(rule.optional("per", |field| field.parse(read))?.flatten())
 }
 
 /// If the rule's rate is zero, an algorithm to stand in for it.
@@ -243,20 +226,6 @@ pub(super) fn is_token(text: &str) -> bool {
     (1..=MAX_PATTERN_BYTES).contains(&text.len()) && text.chars().all(allowed)
 }
 
-fn parse_key_source(text: &str) -> Result<KeySource, TextError> {
-    let (kind, name) = text.split_once(':').unwrap_or((text, ""));
-    match (kind.trim().to_lowercase().as_str(), name.trim()) {
-        ("header", name) if is_token(name) => Ok(KeySource::Header(name.to_lowercase())),
-        ("cookie", name) if is_token(name) => Ok(KeySource::Cookie(name.to_owned())),
-        ("query", name) if !name.is_empty() => Ok(KeySource::Query(name.to_owned())),
-        ("app", "") => Ok(KeySource::App),
-        _ => Err(TextError::new(
-            format!("{} does not say where a key is found", quoted(text)),
-            "write \"header:NAME\", \"cookie:NAME\", \"query:NAME\" or, in the tower layer, \"app\"",
-        )),
-    }
-}
-
 fn parse_method(text: &str) -> Result<String, TextError> {
     if !is_token(text.trim()) {
         return Err(TextError::new(
@@ -306,7 +275,7 @@ fn parse_user_agent(text: &str) -> Result<String, TextError> {
     Ok(format!("*{agent}*"))
 }
 
-fn pattern(text: &str) -> Result<&str, TextError> {
+pub(super) fn pattern(text: &str) -> Result<&str, TextError> {
     if text.len() > MAX_PATTERN_BYTES {
         return Err(TextError::new(
             format!("{} is longer than {MAX_PATTERN_BYTES} bytes", quoted(text)),

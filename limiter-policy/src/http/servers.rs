@@ -215,7 +215,7 @@ fn parse_body_rate(text: &str) -> Result<u64, TextError> {
     }
 }
 
-fn parse_size(text: &str) -> Result<u64, TextError> {
+pub(super) fn parse_size(text: &str) -> Result<u64, TextError> {
     match text::parse_burst(text) {
         Ok((size, Unit::Bytes)) => Ok(size.get()),
         _ => Err(TextError::new(

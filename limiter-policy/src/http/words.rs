@@ -1,7 +1,8 @@
 //! HTTP rules in words, and what is valid in them but probably not meant.
 
 use super::{
-    Algorithm, ClientAddress, Escalation, HttpRule, KeyLists, KeySource, Queue, Room, Shed, Store,
+    Algorithm, ClientAddress, Escalation, HttpRule, Jwt, KeyLists, KeySource, Queue, Room, Shed,
+    Store, ValueMatch,
 };
 use crate::describe::{per_in_words, sources_in_words, worst_instant};
 use crate::text::{MONTH, counted, printable, series};
@@ -11,10 +12,7 @@ impl HttpRule {
     /// Who may send how many of which requests, and what happens to the rest.
     pub fn in_words(&self) -> String {
         let who = match &self.key {
-            Some(key) if matches!(&self.matching.keys[..], [listed] if listed.source == *key) => {
-                format!("Each key in {key}")
-            }
-            Some(key) => format!("Each key in {key} (or address, without one)"),
+            Some(key) => self.key_in_words(key),
             None => per_in_words(self.per),
         };
         let rate = rate_in_words(self.algorithm.rate());
@@ -57,7 +55,7 @@ impl HttpRule {
                 format!("{who} may {allowance}, counting {requests}{costs}; the excess {excess}.")
             }
         };
-        let limit = limit + &self.cost_header_in_words().unwrap_or_default();
+        let limit = limit + &self.key_notes() + &self.cost_header_in_words().unwrap_or_default();
         let challenge = (self.challenge.as_ref()).filter(|_| self.mode == Mode::Enforce);
         let limit = limit + &challenge.map(|it| it.in_words()).unwrap_or_default();
         limit + &bans.map(Escalation::in_words).unwrap_or_default()
@@ -71,12 +69,13 @@ impl HttpRule {
                 series(items.iter().map(|item| printable(item)), "or")
             ),
         };
-        let keys = |entries: &[KeyLists]| -> Vec<String> {
-            let words = |entry: &KeyLists| {
-                let lists = series(entry.lists.iter().map(|name| format!("@{name}")), "or");
-                format!("{} in {lists}", entry.source)
-            };
-            entries.iter().map(words).collect()
+        let keys = |entries: &[KeyLists]| Vec::from_iter(entries.iter().map(KeyLists::in_words));
+        let values = |lead: &str, entries: &[ValueMatch], joint| match entries {
+            [] => String::new(),
+            _ => format!(
+                "{lead} {}",
+                series(entries.iter().map(ValueMatch::in_words), joint)
+            ),
         };
         let matching = &self.matching;
         let statuses: Vec<String> = self.count_status.iter().map(u16::to_string).collect();
@@ -89,7 +88,10 @@ impl HttpRule {
             clause(" on", &matching.hosts),
             clause(" by the user agent", &matching.user_agents),
             clause(" with", &keys(&matching.keys)),
+            values(" where", &matching.values, "and"),
             clause(" that are answered", &statuses),
+            clause(", but not", &matching.except_methods),
+            values(", but not where", &matching.except_values, "or"),
             clause(", but not for", &matching.except_paths),
             clause(", but not with", &keys(&matching.except_keys)),
             sources_in_words(matching.from.as_ref(), &matching.except),
@@ -122,13 +124,18 @@ impl HttpRule {
 }
 
 impl Policy {
-    /// A sentence or two for each room, the shedder and the store.
+    /// A sentence or two for each section that is not a rule.
     pub fn sections_in_words(&self) -> Vec<String> {
         let rooms = self.rooms.iter().map(Room::in_words);
         let shed = self.shed.iter().map(Shed::in_words);
         let store = self.store.iter().map(Store::in_words);
         let auto = self.auto.iter().map(crate::Auto::in_words);
-        auto.chain(rooms).chain(shed).chain(store).collect()
+        let jwt = self.jwt.iter().map(Jwt::in_words);
+        auto.chain(jwt)
+            .chain(rooms)
+            .chain(shed)
+            .chain(store)
+            .collect()
     }
 
     pub(crate) fn http_warnings(&self) -> Vec<Warning> {
@@ -152,8 +159,17 @@ impl Policy {
                 "add its address at the top, as in trusted_proxies = [\"127.0.0.1\"]",
             ));
         }
+        let mut sources = self.http.iter().flat_map(HttpRule::key_sources);
+        if self.jwt.is_some() && !sources.any(KeySource::is_claim) {
+            warnings.push(Warning::new(
+                "unused-jwt",
+                "no rule reads a claim, so [jwt] does nothing",
+                "count by one, as in per = \"jwt:sub\", or remove [jwt]",
+            ));
+        }
         for rule in &self.http {
             warnings.extend(self.key_warning(rule, served));
+            warnings.extend(self.body_warnings(rule));
             if self.decide.is_some() && rule.queue.is_some() {
                 warnings.push(Warning::new(
                     "max-wait-unseen",
@@ -172,18 +188,34 @@ impl Policy {
     }
 
     fn key_warning(&self, rule: &HttpRule, served: bool) -> Option<Warning> {
-        let by_address = |other: &HttpRule| other.key.is_none();
-        match rule.key.as_ref()? {
-            KeySource::App => served.then(|| Warning::new(
+        if rule.key.as_ref()?.sources.contains(&KeySource::App) {
+            return served.then(|| Warning::new(
                 "app-key-unseen",
-                format!("only the tower layer has the application's key, so [proxy] and [decide] count the rule `{}` by address", rule.name),
+                format!("only the tower layer has the application's key, so to [proxy] and [decide] every request lacks the key of the rule `{}`", rule.name),
                 "use per = \"header:NAME\" or \"cookie:NAME\"",
-            )),
-            key => (rule.matching.keys.is_empty() && !self.http.iter().any(by_address)).then(|| Warning::new(
-                "made-up-keys",
-                format!("a caller gets a fresh bucket from the rule `{}` for each {key} that it makes up", rule.name),
-                "list the real keys under `keys`, or add a rule by address beside it",
-            )),
+            ));
         }
+        let is_identity = |it: &&KeySource| !matches!(it, KeySource::Path | KeySource::Host);
+        let key = rule.forgeable_sources().find(is_identity)?;
+        self.http.iter().all(|other| other.key.is_some()).then(|| Warning::new(
+            "made-up-keys",
+            format!("a caller gets a fresh bucket from the rule `{}` for each {key} that it makes up", rule.name),
+            "list the real keys under `keys`, or add a rule by address beside it",
+        ))
+    }
+
+    fn body_warnings(&self, rule: &HttpRule) -> impl Iterator<Item = Warning> {
+        let (name, reads) = (&rule.name, rule.reads_body());
+        let unseen = (reads && self.decide.is_some()).then(|| Warning::new(
+            "body-unseen",
+            format!("[decide] sees no request's body, so there the rule `{name}` finds no key in one, and counts by address"),
+            "send this rule's paths through [proxy]",
+        ));
+        let everywhere = (reads && rule.matching.paths.is_empty()).then(|| Warning::new(
+            "reads-every-body",
+            format!("the rule `{name}` reads bodies on every path, and refuses those that it cannot read, such as large uploads"),
+            "add the `paths` that take this form or JSON",
+        ));
+        unseen.into_iter().chain(everywhere)
     }
 }

@@ -3,13 +3,17 @@
 use std::collections::HashMap;
 use std::fmt;
 
+use hex::FromHex;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{BadLine, Quota};
+use crate::http::fold;
 use crate::text::{TextError, lines};
 
 const SEPARATORS: [char; 4] = [' ', '\t', ',', ';'];
+/// Sets the digest of a case-folded key apart, so that only a rule that folds can find it.
+const FOLDED: &[u8] = b"\0folded\0";
 
 #[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyList {
@@ -29,6 +33,11 @@ impl KeyList {
         Some(Member { customer })
     }
 
+    /// Looks up a key that has been through [`fold`].
+    pub fn get_folded(&self, key: &[u8]) -> Option<Member<'_>> {
+        (self.get(key)).or_else(|| self.get(&[FOLDED, key].concat()))
+    }
+
     /// Whether a key has this name beside it. It reads the whole list.
     pub fn has_customer(&self, name: &str) -> bool {
         self.customers.values().flatten().any(|it| **it == *name)
@@ -43,7 +52,12 @@ impl KeyList {
     }
 
     /// Adds lines of `key [customer]`. No error quotes its line, which holds a secret.
-    pub(super) fn read(&mut self, text: &str, quota: &mut Quota) -> Result<(), BadLine> {
+    pub(super) fn read(
+        &mut self,
+        text: &str,
+        folds: bool,
+        quota: &mut Quota,
+    ) -> Result<(), BadLine> {
         let (mut has_keys, mut has_header) = (false, false);
         // Set by a header with more columns than the key and the customer.
         let mut delimiter = None;
@@ -76,16 +90,40 @@ impl KeyList {
                 continue;
             }
             has_keys = true;
-            let earlier = self
-                .customers
-                .insert(digest(key.as_bytes()), customer.map(Box::from));
+            self.insert(key, customer, folds)
+                .map_err(|error| line.error(error))?;
+            quota.take(1).map_err(|error| line.error(error))?;
+        }
+        Ok(())
+    }
+
+    /// 64 hex digits without `sha256:` may be a key or a digest, so they stand for both.
+    fn insert(&mut self, key: &str, customer: Option<&str>, folds: bool) -> Result<(), TextError> {
+        let labelled = key
+            .split_once(':')
+            .filter(|it| it.0.eq_ignore_ascii_case("sha256"));
+        let given = <[u8; 32]>::from_hex(labelled.map_or(key, |(_, digits)| digits)).ok();
+        if labelled.is_some() && given.is_none() {
+            return Err(TextError::new(
+                "`sha256:` is not followed by 64 hex digits",
+                "make them with `printf %s KEY | sha256sum`",
+            ));
+        }
+        // sha256sum writes `-` beside the digest of its standard input.
+        let customer = customer.filter(|name| given.is_none() || !matches!(*name, "-" | "*-"));
+        let own = labelled.is_none().then(|| digest(key.as_bytes()));
+        for digest in own.into_iter().chain(given.map(shortened)) {
+            let earlier = self.customers.insert(digest, customer.map(Box::from));
             if earlier.is_some_and(|earlier| earlier.as_deref() != customer) {
-                return Err(line.error(TextError::new(
+                return Err(TextError::new(
                     "this key is already listed for another customer",
                     "remove one of the two lines",
-                )));
+                ));
             }
-            quota.take(1).map_err(|error| line.error(error))?;
+        }
+        if folds && labelled.is_none() {
+            let folded = digest(&[FOLDED, &fold(key.as_bytes())].concat());
+            (self.customers.entry(folded)).or_insert_with(|| customer.map(Box::from));
         }
         Ok(())
     }
@@ -93,18 +131,21 @@ impl KeyList {
 
 impl fmt::Debug for KeyList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "KeyList({} keys)", self.len())
+        write!(f, "KeyList({} digests)", self.len())
     }
 }
 
 fn digest(key: &[u8]) -> [u8; 16] {
-    let whole = Sha256::digest(key);
+    shortened(Sha256::digest(key).into())
+}
+
+fn shortened(whole: [u8; 32]) -> [u8; 16] {
     std::array::from_fn(|index| whole[index])
 }
 
 /// Whether `word` is a usual name for a column of keys.
 fn heads_keys(word: &str) -> bool {
-    const NAMES: [&str; 10] = [
+    const NAMES: [&str; 14] = [
         "key",
         "keys",
         "token",
@@ -115,6 +156,10 @@ fn heads_keys(word: &str) -> bool {
         "x-api-key",
         "api_token",
         "access_token",
+        "sha256",
+        "digest",
+        "hash",
+        "key_hash",
     ];
     let word = word.trim_matches('"');
     NAMES.iter().any(|name| name.eq_ignore_ascii_case(word))

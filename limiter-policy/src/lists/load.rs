@@ -42,6 +42,7 @@ impl List {
         source: &ListSource,
         base_dir: &Path,
         limit: usize,
+        folds_keys: bool,
     ) -> Result<Self, ListError> {
         let (loader, mut quota) = (Loader { name, base_dir }, Quota { used: 0, limit });
         let content = match source {
@@ -68,7 +69,7 @@ impl List {
                 let mut keys = KeyList::default();
                 for entry in files {
                     for path in loader.expand(entry)? {
-                        loader.parse(&path, |text| keys.read(text, &mut quota))?;
+                        loader.parse(&path, |text| keys.read(text, folds_keys, &mut quota))?;
                     }
                 }
                 Content::Keys(Arc::new(keys))

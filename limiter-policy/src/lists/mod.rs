@@ -4,6 +4,8 @@ mod collector;
 mod error_reply;
 mod geo;
 mod json;
+#[cfg_attr(not(feature = "jwt"), path = "jws/disabled.rs")]
+mod jws;
 mod keys;
 mod load;
 mod paths;
@@ -25,6 +27,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use geo::GeoSource;
+pub use jws::JwtKeys;
 pub use keys::{KeyList, Member};
 use load::{BadLine, Quota, Ranges, too_many_entries};
 pub use resource::Resource;
@@ -105,8 +108,8 @@ impl Lists {
         let (mut new, mut errors) = (Self::default(), Vec::new());
         for (name, source) in &policy.lists {
             let limit = MAX_LIST_ENTRIES.saturating_sub(new.total_entries());
-            let list =
-                List::load(name, source, base_dir, limit).map_err(|error| errors.push(error));
+            let list = List::load(name, source, base_dir, limit, policy.folds_list(name))
+                .map_err(|error| errors.push(error));
             let list = list.ok().or_else(|| self.lists.get(name).cloned());
             new.lists.extend(list.map(|list| (name.clone(), list)));
             new.paths

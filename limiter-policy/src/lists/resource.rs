@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use url::Url;
 
-use super::Lists;
+use super::{JwtKeys, Lists};
 use crate::auto::parse_webhook;
 use crate::http::Store;
 use crate::http::store::parse_url;
@@ -27,6 +27,8 @@ pub enum Resource {
     StoreUrls,
     StoreCa,
     Webhook,
+    Jwks,
+    JwtKey,
     /// The files of the entry of `[proxy]`'s `tls` with this index.
     TlsCert(usize),
     TlsKey(usize),
@@ -39,6 +41,8 @@ impl fmt::Display for Resource {
             Self::StoreUrls => f.write_str("the `url_file` of [store]"),
             Self::StoreCa => f.write_str("the `ca_file` of [store]"),
             Self::Webhook => f.write_str("the `webhook_file` of [auto]"),
+            Self::Jwks => f.write_str("the `jwks_file` of [jwt]"),
+            Self::JwtKey => f.write_str("the `key_file` of [jwt]"),
             Self::TlsCert(_) => f.write_str("a `cert_file` of [proxy]"),
             Self::TlsKey(_) => f.write_str("a `key_file` of [proxy]"),
         }
@@ -60,6 +64,8 @@ impl Resource {
                 1 => Ok(text),
                 _ => Err(io::Error::other("it holds more than one URL")),
             },
+            Self::Jwks => JwtKeys::from_jwks(&text).map(|_| text),
+            Self::JwtKey => JwtKeys::from_key_file(&text).map(|_| text),
             Self::StoreCa if !text.contains("-----BEGIN CERTIFICATE-----") => {
                 Err(io::Error::other("it holds no certificate in PEM form"))
             }
@@ -94,6 +100,7 @@ impl Policy {
         (pages.chain(store).chain(webhook))
             .filter_map(|(resource, path)| Some((resource, path.as_deref()?)))
             .chain(tls)
+            .chain(self.jwt.iter().map(|it| (it.resource.clone(), &*it.file)))
     }
 }
 
@@ -133,6 +140,14 @@ impl Lists {
         let text = self.resource(&Resource::Webhook);
         let from_file = text.and_then(|text| urls_in(text, parse_webhook).ok()?.pop());
         from_file.or_else(|| auto.webhook.clone())
+    }
+
+    /// What the `jwks_file` or `key_file` of `[jwt]` holds.
+    pub fn jwt_keys(&self) -> Option<JwtKeys> {
+        match self.resource(&Resource::Jwks) {
+            Some(text) => JwtKeys::from_jwks(text).ok(),
+            None => JwtKeys::from_key_file(self.resource(&Resource::JwtKey)?).ok(),
+        }
     }
 
     /// What the store's `ca_file` holds.

@@ -41,6 +41,8 @@ impl Resource {
             Self::StoreUrls => "url of the store".to_owned(),
             Self::StoreCa => "authorities of the store".to_owned(),
             Self::Webhook => "url of the webhook".to_owned(),
+            Self::Jwks => "key set of the tokens".to_owned(),
+            Self::JwtKey => "key of the tokens".to_owned(),
             Self::TlsCert(index) => format!("certificate {index}"),
             Self::TlsKey(index) => format!("private key {index}"),
         }
@@ -54,6 +56,8 @@ impl Resource {
             Self::StoreUrls,
             Self::StoreCa,
             Self::Webhook,
+            Self::Jwks,
+            Self::JwtKey,
             Self::TlsCert(index),
             Self::TlsKey(index),
         ]

@@ -72,7 +72,11 @@ fn packet_rule(table: &Field, scope: &mut Scope) -> Parsed<PacketRule> {
 /// The parts of a bucket's key: the source, the destination and the port.
 fn per(rule: &Section) -> Parsed<(Per, Option<Prefix>, bool)> {
     let Some(field) = rule.get("per") else {
-        return Ok((rule::per(rule)?, None, false));
+        return Ok((
+            Per::Address(rule::prefix(rule, Prefix::ADDRESS)?),
+            None,
+            false,
+        ));
     };
     let names = ["address", "subnet", "total", "destination", "port"].map(|it| (it, it));
     let parts = BTreeSet::from_iter(field.not_empty()?.each(|it| it.choice(&names))?);

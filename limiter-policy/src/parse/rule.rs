@@ -217,21 +217,6 @@ pub(crate) fn limit(rule: &Section) -> Parsed<Limit> {
     Ok(Limit { rate, burst, gcra })
 }
 
-/// The rule's `per` (of the kinds that go by address), with its `prefix`.
-pub(crate) fn per(rule: &Section) -> Parsed<Per> {
-    let choices = [
-        ("address", Per::Address(Prefix::ADDRESS)),
-        ("subnet", Per::Subnet(Prefix::SUBNET)),
-        ("total", Per::Total),
-    ];
-    let per = rule.optional("per", |field| field.choice(&choices))?;
-    match per.unwrap_or(choices[0].1) {
-        Per::Address(default) => Ok(Per::Address(prefix(rule, default)?)),
-        Per::Subnet(default) => Ok(Per::Subnet(prefix(rule, default)?)),
-        Per::Total => total(rule, &["prefix", "callers"]),
-    }
-}
-
 /// [`Per::Total`], unless the rule has one of the `meaningless` keys.
 pub(crate) fn total(rule: &Section, meaningless: &[&str]) -> Parsed<Per> {
     match meaningless.iter().find_map(|key| rule.get(key)) {

@@ -9,3 +9,4 @@ mod upload;
 pub use conn::UpstreamConn;
 pub use download::Download;
 pub use pool::Upstream;
+pub use upload::ClientBody;

@@ -14,7 +14,7 @@ use limiter_http::internal::Slot;
 use limiter_policy::http::{Proxy, Upstream as Address};
 
 use super::conn::UpstreamConn;
-use super::upload::{Sending, Upload};
+use super::upload::{ClientBody, Sending, Upload};
 use crate::activity::Activity;
 use crate::error::ProxyError;
 
@@ -76,7 +76,7 @@ impl Upstream {
     pub async fn send(
         &self,
         mut head: Parts,
-        body: Incoming,
+        body: ClientBody,
         activity: &Arc<Activity>,
         slot: Option<Slot>,
     ) -> Result<(Box<UpstreamConn>, Response<Incoming>), ProxyError> {

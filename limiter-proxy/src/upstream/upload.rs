@@ -9,17 +9,20 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
+use limiter_http::internal::RequestBody;
 use limiter_policy::http::Proxy;
 
 use super::io::Progress;
 use crate::activity::Activity;
 use crate::error::ProxyError;
 
+pub type ClientBody = RequestBody<Incoming>;
+
 /// A request's body on its way to the upstream; `None` if it has none.
 pub struct Upload(pub Option<Sending>);
 
 pub struct Sending {
-    body: Incoming,
+    body: ClientBody,
     /// What is left of `max_body`.
     remaining: u64,
     rate: MinRate,
@@ -52,7 +55,7 @@ impl MinRate {
 
 impl Sending {
     pub fn new(
-        body: Incoming,
+        body: ClientBody,
         settings: &Proxy,
         progress: Rc<Progress>,
         activity: Arc<Activity>,

@@ -7,6 +7,7 @@ mod cors;
 mod costs;
 mod decide;
 mod escalation;
+mod keys;
 mod like_nginx;
 mod overload;
 mod parity;

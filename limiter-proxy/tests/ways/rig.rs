@@ -16,7 +16,7 @@ use limiter_tests::http::{App, Connection, Message};
 use tempfile::TempDir;
 
 /// A midnight, in UTC.
-const START: Duration = Duration::from_secs(20_000 * 86_400);
+pub const START: Duration = Duration::from_secs(20_000 * 86_400);
 const ANY_PORT: &str = "127.0.0.1:0";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -214,12 +214,13 @@ fn origin(request: &Parts) -> Origin {
 }
 
 fn serve_with_layer(listener: TcpListener, limiter: &Limiter, app: App) {
-    let handler = |headers: HeaderMap| async move {
+    let handler = |headers: HeaderMap, body: String| async move {
         let lines = headers
             .iter()
             .map(|(name, value)| (name.to_string(), value.to_str().unwrap().to_owned()));
         let request = Message {
             headers: lines.collect(),
+            body,
             ..Message::default()
         };
         let status = tokio::task::spawn_blocking(move || app.answer(request)).await;

@@ -1,21 +1,14 @@
-//! Finds a request's keys, and looks them up in key lists. Applications differ in which of several
-//! values they take, and in how they spell names, so every value that one might read is found.
+//! Finds the values of a header, cookie or query parameter, in every spelling of its name.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 
 use http::header::{AUTHORIZATION, COOKIE, HeaderName};
-use limiter_policy::http::{KeyLists, KeySource};
-use limiter_policy::{KeyList, Lists, Member};
+use limiter_policy::http::KeySource;
 use memchr::memchr;
 use percent_encoding::percent_decode;
 
 use crate::{Caller, RequestView};
 
-/// How many words of one value are looked up in a key list.
-const MAX_WORDS: usize = 8;
-
-#[derive(PartialEq)]
 pub(crate) enum KeyLocation {
     /// With its spelling in underscores, which CGI and WSGI servers do not tell from it.
     Header(HeaderName, Option<HeaderName>),
@@ -25,8 +18,9 @@ pub(crate) enum KeyLocation {
 }
 
 impl KeyLocation {
-    pub fn of(source: &KeySource) -> Self {
-        match source {
+    /// `None` for the other kinds of source.
+    pub fn of(source: &KeySource) -> Option<Self> {
+        Some(match source {
             KeySource::Header(name) => {
                 let parse = |name: &str| name.parse().expect("the policy admits only valid names");
                 let alias = match name.contains('-') {
@@ -38,7 +32,8 @@ impl KeyLocation {
             KeySource::Cookie(name) => Self::Cookie(name.as_bytes().into()),
             KeySource::Query(name) => Self::Query(name.as_bytes().into()),
             KeySource::App => Self::App,
-        }
+            _ => return None,
+        })
     }
 
     /// Visits each value as the application will read it, so that respelling one earns no fresh
@@ -75,7 +70,7 @@ impl KeyLocation {
     }
 
     /// `Bearer  abc` and `bearer abc` are one credential.
-    fn without_scheme<'k>(&self, key: &'k [u8]) -> Option<(&'k [u8], &'k [u8])> {
+    pub(super) fn without_scheme<'k>(&self, key: &'k [u8]) -> Option<(&'k [u8], &'k [u8])> {
         if !matches!(self, Self::Header(name, _) if name == AUTHORIZATION) {
             return None;
         }
@@ -98,7 +93,7 @@ impl KeyLocation {
 }
 
 /// Visits each value that a target's query gives the parameter `name`.
-pub(super) fn each_query_value<'r>(
+pub(crate) fn each_query_value<'r>(
     target: &'r [u8],
     name: &[u8],
     mut visit: impl FnMut(Cow<'r, [u8]>),
@@ -134,15 +129,16 @@ fn is_spelling_of(name: &[u8], found: &[u8]) -> bool {
     })
 }
 
-fn pairs(text: &[u8], separator: u8) -> impl Iterator<Item = (&[u8], &[u8])> {
-    text.split(move |&byte| byte == separator)
-        .filter_map(|pair| {
-            let equals = pair.iter().position(|&byte| byte == b'=')?;
-            Some((&pair[..equals], &pair[equals + 1..]))
-        })
+/// A name without `=` has an empty value.
+pub(super) fn pairs(text: &[u8], separator: u8) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let pairs = text.split(move |&byte| byte == separator);
+    pairs.filter(|pair| !pair.is_empty()).map(|pair| {
+        let equals = pair.iter().position(|&byte| byte == b'=');
+        equals.map_or((pair, &[][..]), |at| (&pair[..at], &pair[at + 1..]))
+    })
 }
 
-fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub(super) fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     let words = text.split(|byte| matches!(byte, b' ' | b'\t' | b',' | b';' | b'"'));
     words.filter(|word| !word.is_empty())
 }
@@ -154,7 +150,7 @@ fn unquoted(value: &[u8]) -> &[u8] {
     }
 }
 
-fn form_decoded(text: &[u8]) -> Cow<'_, [u8]> {
+pub(super) fn form_decoded(text: &[u8]) -> Cow<'_, [u8]> {
     if !text.contains(&b'+') {
         return percent_decode(text).into();
     }
@@ -162,67 +158,4 @@ fn form_decoded(text: &[u8]) -> Cow<'_, [u8]> {
         .iter()
         .map(|&byte| if byte == b'+' { b' ' } else { byte });
     percent_decode(&spaced.collect::<Vec<u8>>()).collect()
-}
-
-/// One entry of a rule's `keys` or `except_keys`.
-pub(super) struct KeyFilter {
-    pub location: KeyLocation,
-    lists: Vec<Arc<KeyList>>,
-}
-
-impl KeyFilter {
-    pub fn new(spec: &KeyLists, lists: &Lists) -> Self {
-        let named = spec.lists.iter().filter_map(|name| lists.keys(name));
-        Self {
-            location: KeyLocation::of(&spec.source),
-            lists: named.cloned().collect(),
-        }
-    }
-
-    fn get(&self, key: &[u8]) -> Option<Member<'_>> {
-        self.lists.iter().find_map(|list| list.get(key))
-    }
-
-    fn member(&self, value: &[u8]) -> Option<Member<'_>> {
-        let credential = self.location.without_scheme(value);
-        (credential.and_then(|(_, key)| self.get(key))).or_else(|| self.get(value))
-    }
-
-    /// Whom a typed key or customer's name is charged as, if it is listed.
-    pub fn caller_named(&self, text: &str) -> Option<Caller> {
-        let is_customer = || self.lists.iter().any(|list| list.has_customer(text));
-        match self.member(text.as_bytes()).map(|member| member.customer) {
-            Some(Some(name)) => Some(Caller::of_customer(name)),
-            Some(None) => Some(self.location.caller(text.as_bytes())),
-            None => is_customer().then(|| Caller::of_customer(text)),
-        }
-    }
-
-    /// Visits each listed key that the application might read, with whom it charges. A value may
-    /// hold one among other words, as when a gateway has joined two header lines.
-    pub fn each_member(&self, request: &impl RequestView, mut visit: impl FnMut(Caller)) {
-        let caller = |member: Member, key: &[u8]| match member.customer {
-            Some(name) => Caller::of_customer(name),
-            None => self.location.caller(key),
-        };
-        self.location.each(request, |value| {
-            if let Some(member) = self.member(&value) {
-                return visit(caller(member, &value));
-            }
-            let rest = (self.location.without_scheme(&value)).map_or(&*value, |(_, rest)| rest);
-            let mut words = words(rest).filter(|word| word.len() < rest.len());
-            let mut look_up = |word| self.get(word).map(|member| visit(caller(member, word)));
-            (words.by_ref().take(MAX_WORDS - 1)).for_each(|word| _ = look_up(word));
-            words.last().and_then(look_up);
-        });
-    }
-
-    /// Whether the request has a key, and whichever the application reads is listed.
-    pub fn lists_all(&self, request: &impl RequestView) -> bool {
-        let (mut any, mut all) = (false, true);
-        self.location.each(request, |value| {
-            (any, all) = (true, all && self.member(&value).is_some());
-        });
-        any && all
-    }
 }

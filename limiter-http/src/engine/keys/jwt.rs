@@ -1,0 +1,149 @@
+//! Finds a request's valid JWTs. A signature is checked once, and the result is remembered.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use limiter_policy::http::{Jwt, KeySource};
+use limiter_policy::{JwtKeys, Lists, Policy};
+use memchr::{memchr, memchr3_iter};
+use quick_cache::UnitWeighter;
+use quick_cache::sync::Cache;
+use serde_json::Value;
+use siphasher::sip128::SipHasher13;
+use smallvec::SmallVec;
+
+use super::KeyFault;
+use super::location::KeyLocation;
+use crate::{Clock, RequestView};
+
+const CACHED_TOKENS: usize = 100_000;
+/// Bounds the signatures that one request can have checked.
+const MAX_TOKENS: usize = 4;
+
+pub(crate) type Tokens = Result<SmallVec<[Arc<Token>; 1]>, KeyFault>;
+
+pub(crate) struct Verifier {
+    spec: Jwt,
+    keys: JwtKeys,
+    location: KeyLocation,
+    /// Those that the rules use.
+    claims: BTreeSet<Arc<str>>,
+    /// Keyed at random, so that nobody can make a token with the digest of a valid one.
+    hasher: SipHasher13,
+    /// By digest. `None` is a token that will never be valid.
+    cache: Cache<u128, Option<Arc<Token>>, UnitWeighter, foldhash::fast::RandomState>,
+    clock: Clock,
+}
+
+/// A token with the right signature, issuer and audience.
+pub(crate) struct Token {
+    /// In seconds since 1970.
+    valid: Range<f64>,
+    /// An array has an entry for each element.
+    claims: Vec<(Arc<str>, String)>,
+}
+
+impl Token {
+    pub fn claim(&self, name: &str) -> impl Iterator<Item = &[u8]> {
+        let named = self.claims.iter().filter(move |(it, _)| **it == *name);
+        named.map(|(_, value)| value.as_bytes())
+    }
+}
+
+impl Verifier {
+    /// `None` unless the policy has `[jwt]`.
+    pub fn new(policy: &Policy, lists: &Lists, clock: &Clock) -> Option<Self> {
+        let spec = policy.jwt.clone()?;
+        let sources = policy.http.iter().flat_map(|rule| rule.key_sources());
+        let claims = sources.filter_map(|source| match source {
+            KeySource::Jwt(name) => Some(Arc::from(&**name)),
+            _ => None,
+        });
+        let mut key = [0; 16];
+        getrandom::fill(&mut key).expect("Linux always has random bytes");
+        Some(Self {
+            keys: lists.jwt_keys()?,
+            location: KeyLocation::of(&spec.token)?,
+            claims: BTreeSet::from_iter(claims),
+            hasher: SipHasher13::new_with_key(&key),
+            cache: Cache::with(
+                CACHED_TOKENS,
+                CACHED_TOKENS as u64,
+                UnitWeighter,
+                Default::default(),
+                Default::default(),
+            ),
+            clock: clock.clone(),
+            spec,
+        })
+    }
+
+    /// Each token that the application might read, if it is valid now.
+    pub fn tokens(&self, request: &impl RequestView) -> Tokens {
+        let now = self.clock.now().utc_nanos as f64 / 1e9;
+        let (mut tokens, mut seen) = (SmallVec::new(), 0);
+        self.location.each(request, |value| {
+            for word in words(&value).filter(|word| memchr(b'.', word).is_some()) {
+                seen += 1;
+                let token = (seen <= MAX_TOKENS).then(|| self.look_up(word)).flatten();
+                tokens.extend(token.filter(|it| it.valid.contains(&now)));
+            }
+        });
+        match seen {
+            ..=MAX_TOKENS => Ok(tokens),
+            _ => Err(KeyFault::TooManyValues),
+        }
+    }
+
+    fn look_up(&self, text: &[u8]) -> Option<Arc<Token>> {
+        let digest = self.hasher.hash(text).as_u128();
+        self.cache.get(&digest).unwrap_or_else(|| {
+            let token = self.verify(text).map(Arc::new);
+            self.cache.insert(digest, token.clone());
+            token
+        })
+    }
+
+    fn verify(&self, text: &[u8]) -> Option<Token> {
+        let all = self.keys.verify(text)?;
+        let is_among = |name, allowed: &[String]| {
+            allowed.is_empty() || values(&all, name).iter().any(|it| allowed.contains(it))
+        };
+        let time = |name, unset| all.get(name).map_or(Some(unset), Value::as_f64);
+        let leeway = self.spec.leeway.as_secs_f64();
+        let valid = time("nbf", f64::MIN)? - leeway..time("exp", f64::MAX)? + leeway;
+        let claims = self.claims.iter().flat_map(|name| {
+            let values = values(&all, name).into_iter();
+            values.map(|value| (name.clone(), value))
+        });
+        let claims = claims.collect();
+        (is_among("iss", &self.spec.issuers) && is_among("aud", &self.spec.audiences))
+            .then_some(Token { valid, claims })
+    }
+}
+
+/// [`super::location::words`] looks at each byte in turn, which a token is too long for.
+fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let ends = memchr3_iter(b' ', b'\t', b',', text).chain([text.len()]);
+    ends.scan(0, |start, end| {
+        Some(&text[std::mem::replace(start, end + 1)..end])
+    })
+}
+
+/// The claim's value or elements, as text. A name that starts with `/` is a JSON pointer.
+fn values(claims: &Value, name: &str) -> Vec<String> {
+    let text = |value: &Value| match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        _ => None,
+    };
+    match claims.get(name).or_else(|| claims.pointer(name)) {
+        Some(Value::Array(elements)) => elements.iter().filter_map(text).collect(),
+        // OAuth writes this list with spaces (RFC 8693, 4.2).
+        Some(Value::String(scopes)) if name == "scope" => {
+            scopes.split(' ').map(String::from).collect()
+        }
+        value => value.and_then(text).into_iter().collect(),
+    }
+}
