@@ -32,6 +32,8 @@ enum Benchmark {
     Demo,
     /// The HTTP tier, beside the governor crate, nginx and HAProxy
     Http(http::Options),
+    /// The proxy with TLS, beside nginx; it takes about five minutes
+    Https(http::https::Options),
     /// A crowd at a waiting room, over sockets and in real time
     OnSale(on_sale::Options),
     /// The shedder at ten times an application's capacity, over sockets
@@ -63,6 +65,7 @@ fn run(benchmark: Benchmark) -> Result<()> {
         Benchmark::Auto => auto::run(),
         Benchmark::Demo => demo::run(),
         Benchmark::Http(options) => http::run(options),
+        Benchmark::Https(options) => http::https::run(options),
         Benchmark::OnSale(options) => on_sale::run(options),
         Benchmark::Overload => overload::run(),
         Benchmark::Soak(options) => soak::run(options),

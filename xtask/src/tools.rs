@@ -61,6 +61,7 @@ pub const BENCHMARKS: &[Tool] = &[
     // For its hashlimit match.
     Tool("iptables", "iptables"),
     Tool("goaccess", "goaccess"),
+    Tool("h2load", "nghttp2-client"),
     Tool("haproxy", "haproxy"),
     Tool("nginx", "nginx-light"),
     Tool("redis-server", "redis-server"),

@@ -5,6 +5,7 @@ mod challenge;
 mod decisions;
 pub mod demo;
 mod from_xdp;
+pub mod https;
 mod layer;
 mod servers;
 

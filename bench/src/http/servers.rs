@@ -26,6 +26,7 @@ pub struct Rig {
     pub lab: Lab,
     pub server_cpu: usize,
     pub client_cpu: usize,
+    pub has_tls: bool,
     connections: u16,
 }
 
@@ -42,11 +43,23 @@ impl Rig {
             lab: Lab::over_veth().context("this benchmark needs root")?,
             server_cpu: cpus[0],
             client_cpu: cpus[cpus.len() - 1],
+            has_tls: false,
             connections: load.connections,
         })
     }
 
-    fn on(&self, cpu: usize, program: impl AsRef<std::ffi::OsStr>) -> Command {
+    /// Gives the proxies a certificate, with a key of the kind that `openssl req -newkey` is told.
+    pub fn with_tls(mut self, key: &str) -> Self {
+        self.lab.host.sh(&format!(
+            "cd {:?}
+            openssl req -x509 -nodes -newkey {key} -subj /CN=shop.example -keyout key.pem -out cert.pem",
+            self.lab.path("")
+        ));
+        self.has_tls = true;
+        self
+    }
+
+    pub fn on(&self, cpu: usize, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = self.lab.host.command("taskset");
         command.args(["-c", &cpu.to_string()]).arg(program);
         command
@@ -66,16 +79,58 @@ impl Rig {
         Server { process, port }
     }
 
-    fn nginx(&self, cpu: usize, port: u16, http: &str, location: &str) -> Server {
-        let folder = self.lab.path("").display().to_string();
+    pub fn nginx_with(&self, cpu: usize, port: u16, http: &str) -> Server {
+        let pid = self.lab.path(&format!("{port}.pid"));
         let configuration = format!(
-            "daemon off; master_process off; pid {folder}/{port}.pid; error_log /dev/null crit;
+            "daemon off; master_process off; pid {pid:?}; error_log /dev/null crit;
             events {{ worker_connections 4096; }}
-            http {{ access_log off; keepalive_requests 1000000000; {http}
-                server {{ listen {port} backlog=4096 deferred; root {folder};
-                    location / {{ {location} }} }} }}"
+            http {{ access_log off; keepalive_requests 1000000000; {http} }}"
         );
         self.start(self.on(cpu, "nginx").arg("-c"), port, &configuration)
+    }
+
+    /// With TLS it sends one session ticket, as limiter does.
+    fn nginx(&self, http: &str, location: &str) -> Server {
+        let tls = match self.has_tls {
+            true => {
+                " ssl http2; ssl_certificate cert.pem; ssl_certificate_key key.pem;
+                ssl_protocols TLSv1.3; ssl_conf_command NumTickets 1"
+            }
+            false => "",
+        };
+        let server = format!("listen 8001 backlog=4096 deferred{tls}; location / {{ {location} }}");
+        self.nginx_with(
+            self.server_cpu,
+            8001,
+            &format!("{http} server {{ {server} }}"),
+        )
+    }
+
+    /// Serves the files of [`Rig::file_of`].
+    pub fn upstream(&self) -> Server {
+        let http = format!(
+            "sendfile on; tcp_nopush on; open_file_cache max=16;
+            server {{ listen {UPSTREAM} backlog=4096 deferred; root {:?}; }}",
+            self.lab.path("")
+        );
+        self.nginx_with(self.client_cpu, UPSTREAM, &http)
+    }
+
+    /// Makes a file of that size, and gives its name.
+    pub fn file_of(&self, bytes: usize) -> String {
+        let name = bytes.to_string();
+        if !self.lab.path(&name).exists() {
+            self.lab.write(&name, vec![b'x'; bytes]);
+        }
+        name
+    }
+
+    /// nginx and limiter, with a limit that nothing reaches.
+    pub fn admitting_proxies(&self) -> [Server; 2] {
+        [
+            self.nginx_proxy("1000000r/s", "burst=1000000 nodelay"),
+            self.limiter("1000000/s", 1_000_000),
+        ]
     }
 
     /// nginx as a limiting proxy, tuned: deferred accepts, kept upstream connections, and large buffers in memory.
@@ -91,7 +146,7 @@ impl Rig {
             proxy_set_header X-Forwarded-Proto $scheme; proxy_buffering off;
             proxy_buffer_size 256k; proxy_buffers 4 256k; proxy_busy_buffers_size 256k;"
         );
-        self.nginx(self.server_cpu, 8001, &http, &location)
+        self.nginx(&http, &location)
     }
 
     pub fn haproxy(&self) -> Server {
@@ -107,24 +162,36 @@ impl Rig {
         )
     }
 
-    fn limiter(&self, rate: &str, burst: u64) -> Server {
+    pub fn limiter(&self, rate: &str, burst: u64) -> Server {
         self.limiter_with(&format!(
             "{{ name = 'site', rate = '{rate}', burst = {burst} }}"
         ))
     }
 
     pub fn limiter_with(&self, rules: &str) -> Server {
+        let decide = format!("decide.listen = '127.0.0.1:{DECIDE}'");
+        self.limiter_on("127.0.0.1", &format!("http = [{rules}]\n{decide}"))
+    }
+
+    /// Adds a proxy on `address` to `policy`.
+    pub fn limiter_on(&self, address: &str, policy: &str) -> Server {
+        let tls = match self.has_tls {
+            true => "tls = [{ cert_file = 'cert.pem', key_file = 'key.pem' }]",
+            false => "",
+        };
         let policy = format!(
-            "http = [{rules}]
-            decide = {{ listen = '127.0.0.1:{DECIDE}' }}
-            proxy = {{ listen = '127.0.0.1:8003', upstream = 'http://127.0.0.1:{UPSTREAM}' }}"
+            "{policy}\n[proxy]\nlisten = '{address}:8003'\nupstream = '127.0.0.1:{UPSTREAM}'\n{tls}"
         );
+        self.run_limiter(8003, &policy)
+    }
+
+    pub fn run_limiter(&self, port: u16, policy: &str) -> Server {
         let mut command = self.on(self.server_cpu, limiter_binary());
         command
             .arg("--state-dir")
             .arg(self.lab.path("state"))
             .args(["run", "--config"]);
-        self.start(&mut command, 8003, &policy)
+        self.start(&mut command, port, policy)
     }
 
     /// Microseconds of the server's CPU a request, over a second of wrk.
@@ -218,20 +285,14 @@ pub fn refusal(load: Load) -> Result<()> {
 
 pub fn proxy(load: Load) -> Result<()> {
     let rig = Rig::new(load)?;
-    let upstream = "sendfile on; tcp_nopush on; open_file_cache max=16;";
-    let _upstream = rig.nginx(rig.client_cpu, UPSTREAM, upstream, "");
-    let servers = [
-        rig.nginx_proxy("1000000r/s", "burst=1000000 nodelay"),
-        rig.limiter("1000000/s", 1_000_000),
-    ];
+    let (_upstream, servers) = (rig.upstream(), rig.admitting_proxies());
     for (words, bytes, headers) in [
         ("a bare request, for 100 B", 100, &[][..]),
         ("a browser's request, for 4 kB", 4000, &BROWSER),
         ("a browser's request, for 64 kB", 64_000, &BROWSER),
         ("a browser's request, for 1 MB", 1_000_000, &BROWSER),
     ] {
-        let file = bytes.to_string();
-        rig.lab.write(&file, vec![b'x'; bytes]);
+        let file = rig.file_of(bytes);
         let measure = |server: &&Server| rig.measure(server, &file, headers, false);
         let [nginx, ours] = report::medians(load.rounds, servers.each_ref(), measure);
         report::heading(&format!("Server CPU a proxied request: {words}"));
@@ -267,7 +328,7 @@ pub fn decide(load: Load) -> Result<()> {
         // `return` would answer before `limit_req` runs.
         let location = format!("limit_req zone=site {extra}; empty_gif;");
         let servers = [
-            rig.nginx(rig.server_cpu, 8001, &http, &location),
+            rig.nginx(&http, &location),
             Server {
                 port: DECIDE,
                 ..rig.limiter(ours, burst)
