@@ -34,3 +34,11 @@ mod wiring;
 pub use counts::ServerCounts;
 pub use server::Server;
 pub use socket::{listen, listen_unix, local_address};
+
+/// Not part of the API: for the tests that hold the fast path to hyper.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::headers::validate;
+    pub use crate::request_line::{Rewrite, TargetScanner};
+    pub use crate::simple_request::{MAX_HEADERS, SimpleRequest};
+}

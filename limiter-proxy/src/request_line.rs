@@ -58,11 +58,13 @@ impl TargetScanner {
     }
 }
 
-/// The offset after the method and its space.
+/// The offset after any empty lines, the method and its space.
 fn target_start(input: &[u8]) -> Option<usize> {
-    let method = input.iter().position(|byte| !byte.is_ascii_uppercase())?;
-    let is_request = method > 0 && matches!(input[method..], [b' '] | [b' ', b'/' | b'h', ..]);
-    is_request.then_some(method + 1)
+    let start = input.iter().position(|byte| !b"\r\n".contains(byte))?;
+    let line = &input[start..];
+    let method = line.iter().position(|byte| !byte.is_ascii_uppercase())?;
+    let is_request = method > 0 && matches!(line[method..], [b' '] | [b' ', b'/' | b'h', ..]);
+    is_request.then_some(start + method + 1)
 }
 
 /// Percent-encodes the bytes that `http::Uri` rejects, and no others.

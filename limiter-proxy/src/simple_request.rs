@@ -11,6 +11,7 @@ use http::{HeaderName, Response};
 use httparse::{Header, Status};
 
 use crate::headers::is_valid_host;
+use crate::request_line::MAX_TARGET;
 use limiter_http::internal::{KeyFault, Moment, RequestView};
 
 pub const MAX_HEADERS: usize = 48;
@@ -82,6 +83,7 @@ impl<'a> SimpleRequest<'a> {
         let keep_alive = option.eq_ignore_ascii_case(b"keep-alive");
         let is_simple = matches!(self.method, "GET" | "HEAD")
             && self.target.starts_with('/')
+            && self.length <= MAX_TARGET
             && !self.headers.iter().any(is_special)
             && hosts.next().is_some_and(is_valid_host)
             && (keep_alive || option.eq_ignore_ascii_case(b"close"))

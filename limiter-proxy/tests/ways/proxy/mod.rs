@@ -1,8 +1,10 @@
 //! The proxy as a proxy. The tests play the upstream themselves.
 
+mod against_hyper;
 mod bodies;
 mod connections;
 mod failures;
+mod fast_path;
 mod headers;
 mod protocols;
 mod quotas;
