@@ -48,8 +48,11 @@ impl ClientIo {
         }
     }
 
-    /// Ends the fast path's last response. A plain socket needs only to be dropped.
-    pub async fn finish(&mut self) -> io::Result<()> {
+    /// Writes the fast path's last response, to leave in one segment with the connection's end.
+    pub async fn write_last(&mut self, response: &[u8]) -> io::Result<()> {
+        self.stream.cork()?;
+        self.write_all(response).await?;
+        // A plain socket needs only to be dropped.
         match self.stream {
             Transport::Tls(_) => self.shutdown().await,
             _ => Ok(()),

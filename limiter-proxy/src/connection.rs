@@ -17,7 +17,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use limiter_http::internal::LiveRequest;
+use limiter_http::internal::{Listing, LiveRequest};
 use limiter_http::{Origin, ResponseBody};
 use limiter_policy::http::Role;
 use proxy_header::{ParseConfig, ProxyHeader};
@@ -25,7 +25,6 @@ use rustix::buffer::spare_capacity;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use rustls::ServerConfig;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use crate::activity::Waiting;
@@ -75,10 +74,13 @@ pub fn start(guard: ConnGuard, (socket, address): Accepted) {
         expects_proxy_header: expects_proxy_header(listener, address),
         tls: listener.tls(),
         unsent: Vec::new(),
-        next: Next::FastPath,
+        next: match listener.role == Role::Decide || listener.worker.expects_refusal() {
+            true => Next::FastPath,
+            false => Next::Hyper,
+        },
     };
     let is_request = !conn.expects_proxy_header && conn.tls.is_none() && !conn.buffered.is_empty();
-    if listener.role == Role::Proxy && is_request {
+    if listener.role == Role::Proxy && is_request && conn.next == Next::FastPath {
         let refused = fast_path::refuse(listener, peer, &mut conn.buffered, &mut conn.unsent);
         conn.next = refused.unwrap_or(Next::Hyper);
     }
@@ -154,13 +156,11 @@ impl NewConn {
                 self.parse_proxy_header(ctx)?;
             }
             if !self.expects_proxy_header && !HTTP2_PREFACE.starts_with(&self.buffered) {
-                stream = match (self.tls.take(), stream) {
-                    // Boxed, so that other connections need no room for a handshake.
-                    (Some(config), Transport::Tcp(tcp)) => {
-                        Box::pin(self.handshake(ctx, config, tcp)).await?
-                    }
-                    (_, stream) => return Ok(stream),
+                let Some(config) = self.tls.take() else {
+                    return Ok(stream);
                 };
+                // Boxed, so that other connections need no room for a handshake.
+                stream = Box::pin(self.handshake(ctx, config, stream)).await?;
             }
             self.buffered.reserve(READ_AHEAD);
             if stream.read_buf(&mut self.buffered).await? == 0 {
@@ -173,8 +173,13 @@ impl NewConn {
         &mut self,
         ctx: &ConnCtx,
         config: Arc<ServerConfig>,
-        stream: TcpStream,
+        stream: Transport,
     ) -> io::Result<Transport> {
+        // XDP misses a connection that is older than the ban, or on another port or interface.
+        let client = ctx.peer.get().address;
+        if ctx.listener().limiter().pipeline().engine().listing(client) == Listing::Banned {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
         ctx.peer.update(|peer| Peer {
             over_tls: true,
             ..peer
@@ -236,7 +241,9 @@ async fn serve_http1(ctx: &Rc<ConnCtx>, io: ClientIo) -> Option<ClientIo> {
 }
 
 async fn serve_http2(ctx: &Rc<ConnCtx>, io: ClientIo) {
-    let service = service_fn(|request| crate::http2::respond(respond(ctx.clone(), request)));
+    // Boxed, since the future takes kilobytes and is moved several times on its way to a task.
+    let answer = |request| Box::pin(respond(ctx.clone(), request));
+    let service = service_fn(|request| crate::http2::respond(answer(request)));
     let client_timeout = ctx.listener().timeouts().client;
     let connection = http2::Builder::new(StreamExecutor { client_timeout })
         .max_concurrent_streams(MAX_STREAMS)
@@ -266,6 +273,9 @@ async fn respond(
             response.map(ResponseBody::whole)
         }
     };
+    if ctx.was_refused.get() {
+        listener.worker.note_refusal();
+    }
     if version != Version::HTTP_2 && listener.closing.get() {
         headers::set_close(response.headers_mut());
     }

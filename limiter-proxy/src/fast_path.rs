@@ -1,5 +1,6 @@
-//! Answers simple requests without hyper. A limiter's load is the traffic that it refuses, so a new
-//! connection, and one to the proxy that has just been refused, is read here first.
+//! Answers simple requests without hyper. A limiter's load is the traffic that it refuses, so a
+//! connection that has just been refused is read here first. So is a new one, to the decision
+//! endpoint or while its thread is refusing others.
 //!
 //! The proxy answers here only what the counters already refuse, and the decision endpoint every
 //! simple request. At the first request that is anything else, hyper gets the connection with that
@@ -42,10 +43,10 @@ pub async fn serve(ctx: &ConnCtx, io: &mut ClientIo) -> io::Result<Next> {
         };
         ctx.was_refused.set(listener.role == Role::Proxy);
         drop(ctx.activity.request(false));
-        io.write_all(&reply).await?;
         if next == Next::Close {
-            return io.finish().await.map(|()| next);
+            return io.write_last(&reply).await.map(|()| next);
         }
+        io.write_all(&reply).await?;
         io.flush().await?;
     }
 }
@@ -66,6 +67,7 @@ pub fn refuse(
     }
     let mut permit = pipeline.refuse_early(&request)?;
     let refusal = permit.refusal(&request)?;
+    listener.worker.note_refusal();
     request.keep_alive &= !listener.closing.get() && !permit.closes_connection_of(peer.address);
     request.write_response(&refusal, permit.at(), reply);
     Some(consume(request.length, request.keep_alive, input))

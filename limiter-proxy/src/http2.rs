@@ -4,13 +4,13 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::Response;
 use http_body::{Body, Frame, SizeHint};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
 /// HTTP/2's usual frame.
 const MAX_FRAME: usize = 16 * 1024;
@@ -71,23 +71,36 @@ impl<B: Body<Data = Bytes> + Unpin> Body for FrameSized<B> {
 impl<F: Future + 'static> hyper::rt::Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {
         let watched = run_until_stalled(stream, self.client_timeout);
-        tokio::task::spawn_local(ANSWERED.scope(Cell::new(false), watched));
+        let mut task = Box::pin(ANSWERED.scope(Cell::new(false), watched));
+        // A refusal is ready at once, and needs no task.
+        let first_poll = task.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        if first_poll.is_pending() {
+            tokio::task::spawn_local(task);
+        }
     }
 }
 
 /// A stream that awaits the upstream is woken by that connection's timer, so one that nothing wakes awaits
 /// a window from its client.
 async fn run_until_stalled(stream: impl Future, timeout: Duration) {
-    let (mut stream, mut timer) = (pin!(stream), pin!(sleep(timeout)));
+    let (mut stream, mut timer) = (pin!(stream), pin!(None::<Sleep>));
     poll_fn(|cx| {
-        if stream.as_mut().poll(cx).is_ready() || timer.is_elapsed() {
+        let has_stalled = timer
+            .as_ref()
+            .as_pin_ref()
+            .is_some_and(|it| it.is_elapsed());
+        if stream.as_mut().poll(cx).is_ready() || has_stalled {
             return Poll::Ready(());
         }
         if !ANSWERED.with(Cell::get) {
             return Poll::Pending;
         }
+        if timer.is_none() {
+            timer.set(Some(sleep(timeout)));
+        }
+        let mut timer = timer.as_mut().as_pin_mut().expect("it has just been set");
         timer.as_mut().reset(Instant::now() + timeout);
-        timer.as_mut().poll(cx)
+        timer.poll(cx)
     })
     .await;
 }

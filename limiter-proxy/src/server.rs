@@ -163,6 +163,7 @@ async fn run_worker(
         tls: None.into(),
         connections: Default::default(),
         logged_at: Default::default(),
+        expected_refusals: Default::default(),
     });
     tokio::task::spawn_local(eviction::run(worker.clone()));
     while let Some(command) = commands.recv().await {

@@ -22,6 +22,9 @@ use crate::counts::{Counters, EVENTS, Event};
 use crate::upstream::Upstream;
 use crate::wiring::Wiring;
 
+/// The fast path saves on one refusal about what it adds to this many admitted requests.
+const CONNECTIONS_AFTER_REFUSAL: u8 = 16;
+
 /// What every thread shares.
 pub struct Shared {
     pub limiter: Limiter,
@@ -48,6 +51,8 @@ pub struct Worker {
     pub tls: RefCell<Option<Arc<ServerConfig>>>,
     pub connections: RefCell<Slab<ConnEntry>>,
     pub logged_at: [Cell<Option<Instant>>; EVENTS],
+    /// How many more new connections may be expected to be refused.
+    pub expected_refusals: Cell<u8>,
 }
 
 /// What eviction needs of a connection.
@@ -58,6 +63,17 @@ pub struct ConnEntry {
 }
 
 impl Worker {
+    pub fn note_refusal(&self) {
+        self.expected_refusals.set(CONNECTIONS_AFTER_REFUSAL);
+    }
+
+    /// Whether a new connection's first request is worth the fast path. If that admits it, it is
+    /// parsed and matched twice.
+    pub fn expects_refusal(&self) -> bool {
+        let left = self.expected_refusals.get();
+        self.expected_refusals.replace(left.saturating_sub(1)) > 0
+    }
+
     /// Counts `event`, and logs it unless this thread has lately.
     pub fn report(&self, event: Event, count: u64, message: fmt::Arguments) {
         self.shared.counters.add(event, count);

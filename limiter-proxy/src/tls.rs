@@ -16,7 +16,6 @@ use rustls::server::{
 };
 use rustls::sign::CertifiedKey;
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
 use crate::transport::Transport;
@@ -76,7 +75,7 @@ impl ResolvesServerCert for Certificates {
 /// `buffered` is what has been read from `stream` already, and is consumed.
 pub async fn accept(
     config: Arc<ServerConfig>,
-    mut stream: TcpStream,
+    mut stream: Transport,
     buffered: &mut BytesMut,
 ) -> io::Result<Transport> {
     if buffered.first().is_some_and(u8::is_ascii_uppercase) {

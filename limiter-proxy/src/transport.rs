@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use limiter_policy::http::Upstream;
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::server::TlsStream;
@@ -23,7 +24,7 @@ const CONNECT_RETRY: Duration = Duration::from_millis(10);
 pub enum Transport {
     Tcp(TcpStream),
     Unix(UnixStream),
-    Tls(Box<TlsStream<TcpStream>>),
+    Tls(Box<TlsStream<Self>>),
 }
 
 /// Calls a method of the pinned stream inside.
@@ -43,6 +44,15 @@ impl Transport {
         match is_unix {
             true => UnixStream::from_std(socket.into()).map(Self::Unix),
             false => TcpStream::from_std(socket.into()).map(Self::Tcp),
+        }
+    }
+
+    /// Holds back what does not fill a TCP segment, until the connection is closed.
+    pub fn cork(&self) -> io::Result<()> {
+        match self {
+            Self::Tcp(stream) => SockRef::from(stream).set_tcp_cork(true),
+            Self::Unix(_) => Ok(()),
+            Self::Tls(stream) => stream.get_ref().0.cork(),
         }
     }
 
@@ -93,7 +103,10 @@ impl AsyncWrite for Transport {
         thread_local!(static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
         match slices {
             [only] => self.poll_write(cx, only),
-            _ if slices.iter().map(|slice| slice.len()).sum::<usize>() > MAX_COALESCED => {
+            // rustls joins the pieces as it encrypts them.
+            _ if matches!(*self, Self::Tls(_))
+                || slices.iter().map(|slice| slice.len()).sum::<usize>() > MAX_COALESCED =>
+            {
                 delegate!(self.poll_write_vectored(cx, slices))
             }
             _ => JOINED.with_borrow_mut(|joined| {

@@ -233,3 +233,33 @@ fn a_proxy_header_comes_before_the_handshake_and_a_rooms_cookie_is_secure() {
     assert!(response.contains("; Secure"), "{response}");
     assert!(!site.serves("a"));
 }
+
+#[test]
+fn a_banned_caller_gets_no_more_handshakes_and_its_neighbour_does() {
+    // curl's codes for a refused connection, which is XDP's work, and for a handshake cut short.
+    for (ports, code) in [("", 7), (", ports = [8443]", 35)] {
+        let rules = format!(
+            "interfaces = ['eth0']\n[[http]]\nname = 'r'\nrate = '1/day'\nburst = 1
+            escalate = {{ after = 2, within = '1h', for = '1h'{ports} }}"
+        );
+        let Some(site) = Site::new(ONE, &rules) else {
+            return;
+        };
+        let client = &site.lab.client;
+        client.sh("ethtool -K eth0 gro on; ip address add 198.51.100.7/32 dev lo");
+        let daemon = site.run();
+        let curl = |from: &str| {
+            let mut curl = client.command("curl");
+            curl.args(["-ks", "--noproxy", "*", "-o/dev/null", "-w%{http_code}"]);
+            curl.args(["--interface", from, "https://192.0.2.1/"]);
+            curl
+        };
+        let statuses = [(); 3].map(|()| curl("198.51.100.7").succeeds());
+        assert_eq!(statuses, ["200", "429", "429"]);
+        eventually("the ban", || daemon.log().contains("banned 198.51.100.7"));
+        curl("198.51.100.7").fails_with(code);
+        assert_eq!(curl("192.0.2.2").succeeds(), "200");
+        site.lab.limiter("allow add 198.51.100.7");
+        assert_eq!(curl("198.51.100.7").succeeds(), "200");
+    }
+}

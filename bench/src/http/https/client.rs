@@ -31,7 +31,7 @@ impl Client {
         let provider = CryptoProvider {
             cipher_suites: vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256],
             kx_groups: vec![ring::kx_group::X25519],
-            ..ring::default_provider()
+            ..limiter_policy::crypto_provider()
         };
         let mut config = ClientConfig::builder_with_provider(provider.into())
             .with_protocol_versions(&[&rustls::version::TLS13])
