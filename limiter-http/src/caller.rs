@@ -102,6 +102,10 @@ impl Caller {
         IpNet::new(address, self.prefix_len).ok()
     }
 
+    pub fn is_customer(&self) -> bool {
+        self.kind == Kind::Customer
+    }
+
     /// A number that tells this caller from a rule's others.
     #[inline]
     pub fn bits(&self) -> u128 {

@@ -34,6 +34,11 @@ impl Pipeline {
         outcome
     }
 
+    /// How many requests the claim's caller has in flight, if its rule limits them.
+    pub async fn in_flight(&self, claim: &Claim) -> Option<u32> {
+        self.leases.as_ref()?.count(claim).await
+    }
+
     /// Forgets what each claim's caller has used, on every host that shares the store.
     pub async fn reset(&self, claims: &[Claim]) -> Result<(), Unavailable> {
         self.backend.reset(claims).get().await

@@ -23,6 +23,8 @@ pub struct Sample {
     pub listing: Listing,
     /// The rule that refused or would have, or else the first that admitted.
     pub rule: Option<SampledRule>,
+    /// Whom any of its rules counted it for, if a key list names them.
+    pub customer: Option<Caller>,
     pub method: String,
     /// In normal form, so without the query, which may hold a key.
     pub path: String,
@@ -56,6 +58,7 @@ impl Sample {
                 caller: claim.caller,
                 verdict: claim.verdict,
             }),
+            customer: (decision.claims.iter().map(|claim| claim.caller)).find(Caller::is_customer),
             method: text(request.method()),
             path: text(&normal::path(request.target())),
         }

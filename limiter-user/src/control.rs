@@ -15,11 +15,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::hint::Hint;
-use crate::http_tier::message::Counters;
+use crate::http_tier::message::{Counters, TypedCaller};
+use crate::paths::Paths;
 use crate::state::StateDir;
 
 /// The serialized names are fixed: during an upgrade a new command talks to an old daemon.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
     /// Replies `null` if the daemon could serve the policy with this text.
@@ -35,6 +36,16 @@ pub enum Request {
     Requests { after: Timestamp },
     /// Replies with where the address stands under each HTTP rule, or `null` if no HTTP is served.
     Explain(IpAddr),
+    /// Replies with the `CallerState` of a customer's name or a key. Like the next two, it replies
+    /// `null` if no HTTP is served.
+    ExplainNamed(TypedCaller),
+    /// Replies with the `CallerState` from before.
+    Reset {
+        caller: TypedCaller,
+        rule: Option<String>,
+    },
+    /// Replies with a page of `CustomerUsage`, for the customers whose names sort `after` this.
+    Usage { rule: Option<String>, after: String },
     /// Replies with the address's `History`.
     History(IpAddr),
     /// Replies `null` once all that has been observed is in the state folder.
@@ -100,4 +111,19 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<O
     }
     let reply: Result<T, String> = serde_json::from_str(&line).with_context(version_mismatch)?;
     reply.map(Some).map_err(|cause| anyhow!(cause))
+}
+
+/// Asks for something that only a running HTTP tier knows.
+pub fn ask_http<T: DeserializeOwned>(paths: &Paths, request: &Request) -> Result<T> {
+    match ask(&paths.state_dir, request)? {
+        Some(Some(reply)) => Ok(reply),
+        Some(None) => bail!(hint!(
+            "this is for HTTP rules, and the policy in force has no [proxy] or [decide]",
+            "a host that serves HTTP"
+        )),
+        None => bail!(hint!(
+            "`limiter run` is not running, and it keeps the HTTP rules' counters",
+            "start it"
+        )),
+    }
 }

@@ -1,4 +1,4 @@
-//! Where one address stands, read from the very tables that decide on it.
+//! Where one caller stands, read from the very tables that decide on it.
 
 use std::net::IpAddr;
 
@@ -17,7 +17,7 @@ use limiter_policy::{Access, Mode, PacketRule, Policy, Tier};
 use serde::Serialize;
 
 use crate::control::{self, Request};
-use crate::http_tier::message::BucketState;
+use crate::http_tier::message::{BucketState, CallerState, InFlight, TypedCaller};
 use crate::kernel::{Kernel, Pins};
 use crate::paths::Paths;
 use crate::recent::{History, Recent};
@@ -85,7 +85,72 @@ pub struct Bucket {
     pub shared: bool,
     /// Until it is next admitted; zero if it would be now.
     pub wait_seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub in_flight: Option<InFlight>,
     pub words: String,
+}
+
+/// Where a customer or a key stands. It never holds the key.
+#[derive(Debug, Serialize)]
+pub struct NamedExplanation {
+    pub caller: String,
+    pub customer: Option<String>,
+    /// The panic switch.
+    pub observes: bool,
+    pub rules: Vec<Bucket>,
+}
+
+impl NamedExplanation {
+    pub fn gather(paths: &Paths, caller: TypedCaller) -> Result<Self> {
+        let state: CallerState = control::ask_http(paths, &Request::ExplainNamed(caller))?;
+        let folder = StateDir::new(&paths.state_dir);
+        let stored = folder.read()?;
+        let setting = stored.in_force();
+        let mut rules = state.rules.iter();
+        let named = (rules.clone().find(|it| it.caller.is_customer())).or(rules.next());
+        let mut explanation = Self {
+            caller: named.map(|it| state.name_of(it)).unwrap_or_default(),
+            customer: state.customer,
+            observes: setting.observe,
+            rules: state.rules.into_iter().map(Bucket::from).collect(),
+        };
+        if let Some(id) = setting.policy {
+            add_words(&mut explanation.rules, &folder.policy(id)?.1);
+        }
+        Ok(explanation)
+    }
+}
+
+impl From<BucketState> for Bucket {
+    fn from(rule: BucketState) -> Self {
+        Self {
+            name: rule.name,
+            tier: Tier::Http,
+            mode: rule.mode,
+            tokens: rule.remaining,
+            burst: rule.at_once,
+            counts_bytes: false,
+            shared: false,
+            wait_seconds: rule.wait.as_secs_f64(),
+            in_flight: rule.in_flight,
+            words: String::new(),
+        }
+    }
+}
+
+impl Bucket {
+    pub fn is_exhausted(&self) -> bool {
+        self.wait_seconds > 0.0 || self.in_flight.is_some_and(|it| it.requests >= it.limit)
+    }
+}
+
+fn add_words(rules: &mut [Bucket], policy: &Policy) {
+    for summary in policy.summaries(1) {
+        let is_its = |it: &&mut Bucket| (it.tier, &it.name) == (summary.tier, &summary.name);
+        if let Some(rule) = rules.iter_mut().find(is_its) {
+            rule.words = summary.words;
+        }
+    }
 }
 
 impl Explanation {
@@ -136,7 +201,10 @@ impl Explanation {
         let http: Option<Option<Vec<BucketState>>> =
             control::ask(&paths.state_dir, &Request::Explain(address))?;
         if let Some(rules) = http.flatten() {
-            explanation.add_http_tier(rules);
+            explanation.tiers.push(Tier::Http);
+            explanation
+                .rules
+                .extend(rules.into_iter().map(Bucket::from));
         }
 
         let observes = explanation.observes || policy.mode == Mode::Observe;
@@ -150,15 +218,7 @@ impl Explanation {
             }
             _ => {}
         }
-        for summary in policy.summaries(1) {
-            if let Some(rule) = explanation
-                .rules
-                .iter_mut()
-                .find(|it| (it.tier, &it.name) == (summary.tier, &summary.name))
-            {
-                rule.words = summary.words;
-            }
-        }
+        add_words(&mut explanation.rules, &policy);
         Ok(explanation)
     }
 
@@ -227,24 +287,10 @@ impl Explanation {
                 counts_bytes,
                 shared: rule.has(Rule::SHARED),
                 wait_seconds: wait.to_duration().as_secs_f64(),
+                in_flight: None,
                 words: String::new(),
             });
         }
         Ok(())
-    }
-
-    fn add_http_tier(&mut self, rules: Vec<BucketState>) {
-        self.tiers.push(Tier::Http);
-        self.rules.extend(rules.into_iter().map(|rule| Bucket {
-            name: rule.name,
-            tier: Tier::Http,
-            mode: rule.mode,
-            tokens: rule.remaining,
-            burst: rule.at_once,
-            counts_bytes: false,
-            shared: false,
-            wait_seconds: rule.wait.as_secs_f64(),
-            words: String::new(),
-        }));
     }
 }

@@ -220,6 +220,7 @@ mod tests {
                 method: String::new(),
                 path: String::new(),
                 caller: None,
+                customer: None,
             },
         }
     }

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use limiter_common::verdict::Reason;
-use limiter_http::internal::Listing;
+use limiter_http::internal::{Listing, Sample};
 use limiter_policy::Tier;
 use serde::{Deserialize, Serialize};
 
+use crate::http_tier::message::caller_in_words;
 use crate::kernel::PacketSample;
 
 /// How far back `top` looks for its sources, and so how long the daemon keeps HTTP's samples.
@@ -57,10 +58,19 @@ pub enum Subject {
         method: String,
         path: String,
         caller: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        customer: Option<String>,
     },
 }
 
 impl SampledEvent {
+    pub fn customer(&self) -> Option<&str> {
+        match &self.subject {
+            Subject::Request { customer, .. } => customer.as_deref(),
+            Subject::Packet { .. } => None,
+        }
+    }
+
     pub fn is_recent(&self, now: Timestamp) -> bool {
         now.duration_since(self.time).unsigned_abs() <= WINDOW
     }
@@ -103,10 +113,13 @@ impl From<PacketSample> for SampledEvent {
     }
 }
 
-impl From<limiter_http::internal::Sample> for SampledEvent {
-    fn from(sample: limiter_http::internal::Sample) -> Self {
+impl From<(Sample, Option<String>)> for SampledEvent {
+    fn from((sample, customer): (Sample, Option<String>)) -> Self {
         use limiter_http::internal::Verdict::{Refused, WouldRefuse};
-        let caller = sample.rule.as_ref().map(|rule| rule.caller.to_string());
+        let caller = sample
+            .rule
+            .as_ref()
+            .map(|rule| caller_in_words(rule.caller, customer.as_deref()));
         let (verdict, rule) = match (sample.listing, sample.rule) {
             (Listing::Denied | Listing::Banned, _) => (Verdict::Refused, Some(DENIED.to_owned())),
             (_, Some(rule)) if rule.verdict == Refused => (Verdict::Refused, Some(rule.name)),
@@ -127,6 +140,7 @@ impl From<limiter_http::internal::Sample> for SampledEvent {
                 method: sample.method,
                 path: sample.path,
                 caller,
+                customer,
             },
         }
     }

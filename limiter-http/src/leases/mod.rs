@@ -180,6 +180,18 @@ impl Leases {
         }
     }
 
+    /// On all hosts, or on this one while the store is unavailable.
+    pub async fn count(&self, claim: &Claim) -> Option<u32> {
+        let key = self.limits[claim.rule]?.key(claim);
+        #[cfg(feature = "redis")]
+        if let Some(sync) = &self.holder.sync
+            && let Ok(count) = sync.count(key).await
+        {
+            return Some(count);
+        }
+        Some(self.holder.table.count(key))
+    }
+
     async fn acquire(&self, limit: Limit, key: Key) -> Result<Grant, Unavailable> {
         #[cfg(feature = "redis")]
         if let Some(sync) = &self.holder.sync

@@ -80,6 +80,11 @@ impl LeaseSync {
         Ok(ask().await.unwrap_or(grant))
     }
 
+    /// Asks as a host that does not exist, to which every lease is another's.
+    pub async fn count(&self, key: Key) -> Result<u32, Unavailable> {
+        call_hold(&self.client, key, &[], (0, 0, 0)).await
+    }
+
     pub fn released(&self, key: Key) {
         drop(self.inbox.send((key, None)));
     }
@@ -125,18 +130,25 @@ async fn serve(
 /// Writes this host's count for one caller, with as many of the `waiters` as fit.
 async fn hold(client: Arc<StoreClient>, table: Arc<Table>, key: Key, waiters: Vec<Waiter>) {
     let most = waiters.last().map_or(0, |waiter| waiter.most);
-    let name = format!("leases:{:016x}:{:x}", key.rule, key.caller.bits());
-    let Ok(name) = client.caller_key(key.caller, &name).await else {
-        return;
-    };
-    let mut call = HOLD.key(name);
-    call.arg(&table.id.to_le_bytes()[..]);
-    call.arg((table.count(key), waiters.len(), most, LEASE_SECONDS));
-    let deadline = Instant::now() + client.settings.spec.deadline;
-    if let Ok(elsewhere) = client.call(&call, deadline).await {
+    let counts = (table.count(key), waiters.len(), most);
+    if let Ok(elsewhere) = call_hold(&client, key, &table.id.to_le_bytes(), counts).await {
         for Waiter { holder, reply, .. } in waiters {
             // If the client has gone, dropping the grant releases its lease.
             drop(reply.send(holder.grant(key, most, elsewhere)));
         }
     }
+}
+
+/// `counts` are the leases that the `host` holds, those that it wants, and the limit.
+async fn call_hold(
+    client: &StoreClient,
+    key: Key,
+    host: &[u8],
+    counts: (u32, usize, u32),
+) -> Result<u32, Unavailable> {
+    let name = format!("leases:{:016x}:{:x}", key.rule, key.caller.bits());
+    let mut call = HOLD.key(client.caller_key(key.caller, &name).await?);
+    call.arg(host).arg(counts).arg(LEASE_SECONDS);
+    let deadline = Instant::now() + client.settings.spec.deadline;
+    client.call(&call, deadline).await
 }

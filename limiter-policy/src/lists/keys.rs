@@ -40,7 +40,12 @@ impl KeyList {
 
     /// Whether a key has this name beside it. It reads the whole list.
     pub fn has_customer(&self, name: &str) -> bool {
-        self.customers.values().flatten().any(|it| **it == *name)
+        self.customers().any(|it| it == name)
+    }
+
+    /// The name beside each key that has one, in no order.
+    pub fn customers(&self) -> impl Iterator<Item = &str> {
+        self.customers.values().flatten().map(|name| &**name)
     }
 
     pub fn len(&self) -> usize {

@@ -1,63 +1,67 @@
 //! `limiter explain`.
 
 use std::io::{self, Write};
-use std::net::IpAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use jiff::SignedDuration;
-use limiter_policy::text::{counted, format_count, format_prefix, parse_prefix, series};
+use limiter_policy::text::{counted, format_count, format_prefix, printable, series};
 use limiter_policy::{Mode, Tier};
-use limiter_user::explain::{AddressStatus, Bucket, Explanation};
-use limiter_user::hint;
+use limiter_user::explain::{AddressStatus, Bucket, Explanation, NamedExplanation};
 use limiter_user::messages;
 use limiter_user::paths::Paths;
 use limiter_user::recent::Refusals;
 use limiter_user::sampled_event::{DENIED, FRAGMENTS, TURNED_AWAY, Verdict};
 
+use super::caller::{self, Caller};
 use super::report;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An IPv4 or IPv6 address
-    #[arg(value_parser = parse_address)]
-    address: IpAddr,
+    #[command(flatten)]
+    caller: caller::Args,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-/// `top` shows an IPv6 source as its /64, which is one caller, so that is taken too.
-fn parse_address(text: &str) -> Result<IpAddr> {
-    let prefix = parse_prefix(text)?;
-    ensure!(
-        prefix.prefix_len() >= prefix.max_prefix_len().min(64),
-        hint!(
-            "this is a subnet, whose addresses may each be treated differently",
-            "one address in it"
-        )
-    );
-    Ok(prefix.addr().to_canonical())
-}
-
 impl Args {
     pub fn run(self, paths: &Paths) -> Result<()> {
-        let explanation = Explanation::gather(paths, self.address)?;
-        match self.json {
-            true => report::json(&explanation),
-            false => Ok(print(&explanation, &mut io::stdout().lock())?),
+        let out = &mut io::stdout();
+        match (self.caller.read()?, self.json) {
+            (Caller::Address(it), true) => report::json(&Explanation::gather(paths, it)?),
+            (Caller::Address(it), false) => Ok(print(&Explanation::gather(paths, it)?, out)?),
+            (Caller::Named(it), true) => report::json(&NamedExplanation::gather(paths, it)?),
+            (Caller::Named(it), false) => {
+                Ok(print_named(&NamedExplanation::gather(paths, it)?, out)?)
+            }
         }
     }
 }
 
-fn verdict(it: &Explanation) -> String {
-    let empty = |mode| {
-        let rules = it
-            .rules
+/// `None` if no rule would refuse it now.
+fn verdict_of_rules(rules: &[Bucket]) -> Option<String> {
+    let exhausted = |mode| {
+        let rules = rules
             .iter()
-            .filter(|rule| rule.wait_seconds > 0.0 && rule.mode == mode);
-        series(rules.map(|rule| format!("`{}`", rule.name)), "and")
+            .filter(|it| it.is_exhausted() && it.mode == mode);
+        let names = series(rules.map(|rule| format!("`{}`", rule.name)), "and");
+        Some(names).filter(|names| !names.is_empty())
     };
-    let (refusing, observing) = (empty(Mode::Enforce), empty(Mode::Observe));
+    let refused = exhausted(Mode::Enforce).map(|names| format!("is being refused by {names}"));
+    refused.or(exhausted(Mode::Observe)
+        .map(|names| format!("would be refused by {names}, but is only counted")))
+}
+
+fn print_named(it: &NamedExplanation, out: &mut impl Write) -> io::Result<()> {
+    let verdict = verdict_of_rules(&it.rules).unwrap_or("is within its limits".to_owned());
+    writeln!(out, "The {} {verdict}.", printable(&it.caller))?;
+    if it.observes {
+        writeln!(out, "{}", messages::PANIC_SWITCH)?;
+    }
+    it.rules.iter().try_for_each(|rule| print_bucket(rule, out))
+}
+
+fn verdict(it: &Explanation) -> String {
     let lately = it
         .recent
         .refusals
@@ -71,10 +75,7 @@ fn verdict(it: &Explanation) -> String {
         AddressStatus::Denied => "is denied".to_owned(),
         AddressStatus::Banned => "is banned from the HTTP ports, for ignoring refusals".to_owned(),
         AddressStatus::WouldDeny => "would be denied, but is only counted".to_owned(),
-        AddressStatus::Ruled if !refusing.is_empty() => format!("is being refused by {refusing}"),
-        AddressStatus::Ruled if !observing.is_empty() => {
-            format!("would be refused by {observing}, but is only counted")
-        }
+        AddressStatus::Ruled if let Some(verdict) = verdict_of_rules(&it.rules) => verdict,
         AddressStatus::Ruled if let Some(last) = lately => {
             let ago = seconds(last.last_seconds_ago);
             format!(
@@ -234,12 +235,15 @@ fn print(it: &Explanation, out: &mut impl Write) -> io::Result<()> {
 fn print_bucket(rule: &Bucket, out: &mut impl Write) -> io::Result<()> {
     let [tokens, burst] = [rule.tokens, rule.burst].map(format_count);
     let unit = if rule.counts_bytes { "bytes" } else { "tokens" };
-    write!(
-        out,
-        "\n{} ({}): {tokens} of {burst} {unit} left",
-        rule.name,
-        rule.tier.name()
-    )?;
+    let in_flight =
+        (rule.in_flight).map(|it| format!("{} of {} requests in flight", it.requests, it.limit));
+    let left = format!("{tokens} of {burst} {unit} left");
+    let state = match in_flight {
+        Some(in_flight) if rule.burst == 0 => in_flight,
+        Some(in_flight) => format!("{in_flight}, {left}"),
+        None => left,
+    };
+    write!(out, "\n{} ({}): {state}", rule.name, rule.tier.name())?;
     let wait = match rule.wait_seconds {
         seconds @ ..1.0 => SignedDuration::from_millis((seconds * 1e3).ceil() as i64),
         seconds => SignedDuration::from_secs(seconds.ceil() as i64),

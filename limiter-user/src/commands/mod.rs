@@ -4,6 +4,7 @@ mod advise;
 mod apply;
 mod attach;
 mod attacks;
+mod caller;
 mod check;
 mod confirm;
 mod detach;
@@ -16,9 +17,11 @@ mod manual;
 mod mode;
 mod replay;
 mod report;
+mod reset;
 mod room;
 mod status;
 mod top;
+mod usage;
 
 use std::path::PathBuf;
 
@@ -56,8 +59,12 @@ pub enum Command {
     Top(top::Args),
     /// List the floods that automatic mitigation has found, or report on one
     Attacks(attacks::Args),
-    /// Say why an address is refused, or is not
+    /// Say why an address, customer or key is refused, or is not
     Explain(explain::Args),
+    /// Give an address, customer or key full buckets under the HTTP rules, on every host
+    Reset(reset::Args),
+    /// Show what each named customer has used of each HTTP rule
+    Usage(usage::Args),
     /// Check this host and its interfaces, and suggest fixes
     Doctor(doctor::Args),
     /// Print the frames that XDP cannot read and the replies that it cannot send
@@ -104,6 +111,8 @@ impl Command {
             Self::Top(args) => args.run(paths),
             Self::Attacks(args) => args.run(paths),
             Self::Explain(args) => args.run(paths),
+            Self::Reset(args) => args.run(paths),
+            Self::Usage(args) => args.run(paths),
             Self::Doctor(args) => args.run(paths),
             Self::Run(options) => limiter_user::daemon::run(paths, options),
             Self::Completions { shell } => manual::completions(shell),

@@ -235,10 +235,28 @@ impl Daemon {
                 Value::Null
             }
             Request::Room { name, command } => json!(self.http.control_room(name, *command).await?),
-            Request::Explain(address) => match self.http.ask(Query::Explain(*address)).await? {
-                Some(Answer::Explanation(rules)) => json!(rules),
-                _ => Value::Null,
-            },
+            Request::Explain(address) => self.ask_of_callers(Query::Explain(*address)).await?,
+            Request::ExplainNamed(caller) => {
+                self.ask_of_callers(Query::ExplainNamed(caller.clone()))
+                    .await?
+            }
+            Request::Reset { caller, rule } => {
+                let (caller, rule) = (caller.clone(), rule.clone());
+                self.ask_of_callers(Query::Reset { caller, rule }).await?
+            }
+            Request::Usage { rule, after } => {
+                let (rule, after) = (rule.clone(), after.clone());
+                self.ask_of_callers(Query::Usage { rule, after }).await?
+            }
+        })
+    }
+
+    async fn ask_of_callers(&mut self, query: Query) -> Result<Value> {
+        Ok(match self.http.ask(query).await? {
+            Some(Answer::Explanation(rules)) => json!(rules),
+            Some(Answer::Caller(state)) => json!(state),
+            Some(Answer::Usage(rows)) => json!(rows),
+            _ => Value::Null,
         })
     }
 

@@ -12,6 +12,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use limiter_http::internal::Caller;
 use limiter_policy::Tier;
 use serde::Serialize;
 
@@ -25,12 +26,14 @@ const LINES_A_SECOND: usize = 5;
 const BACKLOG: usize = 16;
 
 type Cause = (Tier, Option<String>, Verdict);
+/// Customers behind one address have a line each.
+type Source = (IpAddr, Option<Caller>);
 
 /// One cause's refusals in this second.
 #[derive(Default)]
 struct Pending {
-    counts: BySource<IpAddr>,
-    first: HashMap<IpAddr, SampledEvent>,
+    counts: BySource<Source>,
+    first: HashMap<Source, SampledEvent>,
 }
 
 #[derive(Serialize)]
@@ -128,8 +131,9 @@ impl RefusalLog {
         if event.verdict != Verdict::Admitted {
             let cause = (event.tier, event.rule.clone(), event.verdict);
             let pending = self.pending.entry(cause).or_default();
-            pending.counts.add(event.source, event.count);
-            let first = pending.first.entry(event.source);
+            let source = (event.source, event.customer().map(Caller::of_customer));
+            pending.counts.add(source, event.count);
+            let first = pending.first.entry(source);
             first.or_insert_with(|| event.clone());
         }
     }

@@ -1,24 +1,28 @@
 //! The HTTP process: it serves, and follows the commands that arrive on its standard input.
 
-use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use limiter_http::internal::{Claim, Cost, Overrides};
-use limiter_http::{Clock, Engine, Limiter, Rule};
+use limiter_http::internal::{Overrides, Sample};
+use limiter_http::{Clock, Limiter, Rule};
 use limiter_policy::{Lists, Mode, Policy};
 use limiter_proxy::Server;
 use rustix::net::Shutdown;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::callers::{Callers, mode};
+use super::customers::Customers;
 use super::handover;
-use super::message::{Answer, BucketState, Command, Counters, Live, Query, RuleCounters};
+use super::message::{Answer, Command, Counters, Live, Query, RuleCounters};
 use super::usage::UsageSaver;
 use crate::observations::arrivals::Arrivals;
 use crate::process::{Channel, drop_privileges, runtime, start_logging, stop_signal};
+
+/// A customer's name is cut to this many characters in a sample.
+const MAX_SAMPLED_NAME: usize = 200;
 
 pub fn run() -> Result<()> {
     let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
@@ -34,6 +38,7 @@ pub fn run() -> Result<()> {
         limiter.observe(arrivals.clone());
         let mut tier = Tier {
             arrivals,
+            customers: Customers::default(),
             held: Vec::new(),
             usage_files: None,
             usage_saver: None,
@@ -61,6 +66,7 @@ struct Tier {
     limiter: Limiter,
     arrivals: Arc<Arrivals>,
     server: Server,
+    customers: Customers,
     /// For the next daemon.
     held: Vec<OwnedFd>,
     /// Until the first policy is loaded.
@@ -89,6 +95,7 @@ impl Tier {
                 let policy = Policy::parse(&policy, Path::new("the policy"))?;
                 let lists = Lists::from_bytes(&lists)?;
                 self.limiter.reload(&policy, &lists)?;
+                self.customers = Customers::new(&self.limiter.engine(), &lists);
                 if let Err(error) = self.limiter.restore_rooms(&rooms) {
                     tracing::error!("the rooms start empty, since {error}");
                 }
@@ -113,10 +120,19 @@ impl Tier {
             }
             Command::Ask(Query::Arrivals) => Answer::Arrivals(self.arrivals.take()),
             Command::Ask(Query::Counters) => Answer::Counters(self.counters().await),
-            Command::Ask(Query::Samples) => Answer::Samples(self.limiter.take_samples()),
+            Command::Ask(Query::Samples) => Answer::Samples(self.samples()),
             Command::Ask(Query::Offences) => Answer::Offences(self.limiter.take_offences()),
             Command::Ask(Query::Explain(address)) => {
-                Answer::Explanation(self.explain(address).await)
+                Answer::Explanation(self.callers().explain_address(address).await)
+            }
+            Command::Ask(Query::ExplainNamed(caller)) => {
+                Answer::Caller(self.callers().explain(&caller).await?)
+            }
+            Command::Ask(Query::Reset { caller, rule }) => {
+                Answer::Caller(self.callers().reset(&caller, rule.as_deref()).await?)
+            }
+            Command::Ask(Query::Usage { rule, after }) => {
+                Answer::Usage(self.callers().usage(rule.as_deref(), &after).await?)
             }
             Command::Room(name, command) => {
                 Answer::Room(self.limiter.control_room(&name, command).await?)
@@ -152,34 +168,22 @@ impl Tier {
         }
     }
 
-    async fn explain(&self, address: IpAddr) -> Vec<BucketState> {
-        let pipeline = self.limiter.owned_pipeline();
-        let (engine, claims) = (pipeline.engine(), pipeline.read(address).await);
-        let state = |Claim {
-                         rule,
-                         caller,
-                         reading,
-                         ..
-                     }| {
-            let rule = &engine.rules()[rule];
-            let has_bucket = u64::from(!rule.spec().blocks);
-            BucketState {
-                name: rule.spec().name.clone(),
-                mode: mode(engine, rule),
-                caller,
-                remaining: rule.counters().quota(&reading, Cost(0)).remaining * has_bucket,
-                at_once: rule.spec().algorithm.at_once() * has_bucket,
-                wait: reading.wait.to_duration(),
-            }
+    fn samples(&self) -> Vec<(Sample, Option<String>)> {
+        let named = |sample: Sample| {
+            let name = sample.customer.and_then(|it| self.customers.name(it));
+            (
+                sample,
+                name.map(|it| it.chars().take(MAX_SAMPLED_NAME).collect()),
+            )
         };
-        claims.into_iter().map(state).collect()
+        self.limiter.take_samples().into_iter().map(named).collect()
     }
-}
 
-fn mode(engine: &Engine, rule: &Rule) -> Mode {
-    if engine.enforces(rule) {
-        Mode::Enforce
-    } else {
-        Mode::Observe
+    fn callers(&self) -> Callers<'_> {
+        Callers {
+            pipeline: self.limiter.owned_pipeline(),
+            customers: &self.customers,
+            now: self.limiter.clock().now(),
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use limiter_http::Counts;
 use limiter_http::internal::{
     AdmissionReport, Ban, Caller, Offence, Pressure, RoomCommand, RoomReport, Sample,
@@ -44,7 +45,7 @@ pub(super) struct Live {
     pub observe: bool,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Query {
     Counters,
@@ -53,6 +54,17 @@ pub enum Query {
     /// What advice needs of the requests since this was last asked.
     Arrivals,
     Explain(IpAddr),
+    ExplainNamed(TypedCaller),
+    /// Is answered with the caller's state before.
+    Reset {
+        caller: TypedCaller,
+        rule: Option<String>,
+    },
+    /// The next page, of the customers whose names sort `after` this.
+    Usage {
+        rule: Option<String>,
+        after: String,
+    },
     /// Who has earned a ban since this was last asked.
     Offences,
 }
@@ -65,11 +77,14 @@ pub enum Answer {
     Counters(Counters),
     Room(RoomReport),
     SavedRooms(Vec<u8>),
-    Samples(Vec<Sample>),
+    /// Each with its customer's name.
+    Samples(Vec<(Sample, Option<String>)>),
     Arrivals(Vec<Arrival>),
     Offences(Vec<Offence>),
     /// The rules whose `from` and `except` leave the address to them.
     Explanation(Vec<BucketState>),
+    Caller(CallerState),
+    Usage(Vec<CustomerUsage>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -93,14 +108,65 @@ pub struct RuleCounters {
     pub table: Pressure,
 }
 
-/// Where an address stands with one rule, for requests that carry no key.
+/// A caller as an operator gave it. It may be a secret, so it is never printed.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TypedCaller {
+    pub text: String,
+    /// Whether it was given as a key, and so is not a mistyped name.
+    pub is_key: bool,
+}
+
+/// Where a caller stands with one rule.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct BucketState {
     pub name: String,
     pub mode: Mode,
     pub caller: Caller,
+    /// An older daemon leaves it out.
+    #[serde(default)]
+    pub used: u64,
     pub remaining: u64,
     pub at_once: u64,
     /// How long until one more request would be admitted; zero if it would be now.
     pub wait: Duration,
+    pub in_flight: Option<InFlight>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct InFlight {
+    pub requests: u32,
+    pub limit: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CallerState {
+    pub customer: Option<String>,
+    pub rules: Vec<BucketState>,
+}
+
+impl CallerState {
+    /// Whose bucket it is. A key shows as a short digest.
+    pub fn name_of(&self, rule: &BucketState) -> String {
+        caller_in_words(rule.caller, self.customer.as_deref())
+    }
+}
+
+pub(crate) fn caller_in_words(caller: Caller, customer: Option<&str>) -> String {
+    match customer.filter(|_| caller.is_customer()) {
+        Some(name) => format!("customer {name}"),
+        None => caller.to_string(),
+    }
+}
+
+/// What one customer has used of one rule.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CustomerUsage {
+    pub customer: String,
+    pub rule: String,
+    pub rate: String,
+    pub used: u64,
+    pub limit: u64,
+    pub remaining: u64,
+    /// Only a fixed window has one.
+    pub window_ends: Option<Timestamp>,
 }

@@ -43,6 +43,8 @@ pub struct Frame {
     pub traffic: Breakdown,
     pub sources: Ranking,
     pub subnets: Ranking,
+    /// Those that a key list names.
+    pub customers: Ranking,
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -185,8 +187,9 @@ impl<'a> Watcher<'a> {
             rules,
             floods: floods::among(&self.packets, span, is_known),
             traffic: Breakdown::of(&self.packets, span),
-            sources: Ranking::of(&self.events, Prefix::ADDRESS, span),
-            subnets: Ranking::of(&self.events, Prefix::SUBNET, span),
+            sources: Ranking::of_networks(&self.events, Prefix::ADDRESS, span),
+            subnets: Ranking::of_networks(&self.events, Prefix::SUBNET, span),
+            customers: Ranking::of_customers(&self.events, span),
         }))
     }
 }

@@ -1,4 +1,4 @@
-//! The busiest and the most refused networks among some samples.
+//! The busiest and the most refused networks, or customers, among some samples.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -38,23 +38,41 @@ struct Network<'a> {
     tally: Tally,
     rates: Rates,
     rule: Option<&'a String>,
+    customer: Option<&'a str>,
     is_notably_refused: bool,
 }
 
 impl Ranking {
     /// `span` is the time over which the samples were taken.
-    pub fn of(events: &[SampledEvent], prefix: Prefix, span: Duration) -> Self {
+    pub fn of_networks(events: &[SampledEvent], prefix: Prefix, span: Duration) -> Self {
+        Self::of(events, span, |it| {
+            Some(Caller::of_address(it.source, prefix))
+        })
+    }
+
+    pub fn of_customers(events: &[SampledEvent], span: Duration) -> Self {
+        Self::of(events, span, |it| it.customer().map(Caller::of_customer))
+    }
+
+    fn of(
+        events: &[SampledEvent],
+        span: Duration,
+        caller_of: impl Fn(&SampledEvent) -> Option<Caller>,
+    ) -> Self {
         let mut networks: HashMap<_, Network<'_>> = HashMap::new();
         let mut tiers: HashMap<Tier, Tally> = HashMap::new();
         let mut refusals: HashMap<_, BySource<Caller>> = HashMap::new();
         for it in events {
-            let caller = Caller::of_address(it.source, prefix);
+            tiers.entry(it.tier).or_default().add(it.count);
+            let Some(caller) = caller_of(it) else {
+                continue;
+            };
             let network = networks.entry((caller, it.tier)).or_default();
             let rate = it.count as f64 / span.as_secs_f64();
             network.rates.add(it.verdict, rate);
             network.tally.add(it.count);
             network.rule = it.rule.as_ref().or(network.rule);
-            tiers.entry(it.tier).or_default().add(it.count);
+            network.customer = it.customer().filter(|_| caller.is_customer());
             if it.verdict != Verdict::Admitted {
                 let by_rule = refusals.entry((it.tier, &it.rule)).or_default();
                 by_rule.add(caller, it.count);
@@ -74,7 +92,9 @@ impl Ranking {
             });
             let rows = rows.into_iter().take(LONGEST);
             rows.map(|(&(network, tier), it)| Source {
-                source: network.to_string(),
+                source: it
+                    .customer
+                    .map_or_else(|| network.to_string(), str::to_owned),
                 tier,
                 rates: it.rates,
                 rule: it.rule.cloned(),

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 
 use anyhow::Result;
 use limiter_policy::Tier;
-use limiter_policy::text::{format_count, format_duration};
+use limiter_policy::text::{format_count, format_duration, printable};
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 use ratatui::layout::Constraint::{Fill, Length, Max};
 use ratatui::layout::{Layout, Rect};
@@ -21,6 +21,8 @@ use super::{Frame, Rates, RuleRates, Watcher};
 /// From this height the chart, the breakdown, sources and subnets all fit.
 const TALL: u16 = 40;
 const WIDE: u16 = 110;
+/// Fits any IPv6 /64, and cuts a long name.
+const WIDEST_SOURCE: usize = 24;
 
 #[derive(Default)]
 struct Screen {
@@ -113,6 +115,7 @@ impl Screen {
         let has_packets = !frame.interfaces.is_empty();
         let shows_chart = height >= TALL || self.shows_chart || !has_packets;
         let shows_breakdown = has_packets && (height >= TALL || !shows_chart);
+        let has_customers = frame.customers.sampled > 0;
         let share = |is_shown, share| if is_shown { Fill(share) } else { Length(0) };
         let [top, rules, chart, breakdown, sources, keys] =
             canvas.area().layout(&Layout::vertical([
@@ -120,7 +123,7 @@ impl Screen {
                 Length(rule_rows + 1),
                 share(shows_chart, 3),
                 share(shows_breakdown, 4),
-                Fill(if height >= TALL { 4 } else { 2 }),
+                Fill(if height >= TALL { 4 } else { 2 } + 2 * u16::from(has_customers)),
                 Length(1),
             ]));
         canvas.render_widget(Text::from(heading), top);
@@ -138,6 +141,8 @@ impl Screen {
                 "q quit   ↑↓ chart a rule   c chart or breakdown   s sources or subnets",
             ),
         };
+        let customers = has_customers.then_some(("customers", &frame.customers));
+        let shown = Vec::from_iter(customers.iter().chain(shown).copied());
         let areas = Layout::vertical(shown.iter().map(|_| Fill(1))).split(sources);
         for (&(what, ranking), &area) in shown.iter().zip(areas.iter()) {
             draw_ranking(canvas, area, what, ranking);
@@ -223,7 +228,7 @@ fn draw_ranking(canvas: &mut ratatui::Frame<'_>, area: Rect, what: &str, ranking
         |sources: &[Source], title, by: fn(Rates) -> f64, colour, last: fn(&Source) -> &str| {
             let row = |it: &Source| {
                 Row::new([
-                    it.source.clone().into(),
+                    printable(&it.source).into(),
                     figure(format!("{}/s", rate(by(it.rates))), colour),
                     last(it).to_owned().into(),
                 ])
@@ -231,7 +236,8 @@ fn draw_ranking(canvas: &mut ratatui::Frame<'_>, area: Rect, what: &str, ranking
             let widest = sources
                 .iter()
                 .map(|it| it.source.len())
-                .fold(15, usize::max);
+                .fold(15, usize::max)
+                .min(WIDEST_SOURCE);
             let table = match sources {
                 [] if ranking.spread_thin => {
                     Table::new([Row::new(["None stands out".dim()])], [Fill(1)])

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use limiter_analysis::attacks;
 use limiter_analysis::document::columns;
-use limiter_policy::text::{counted, format_count};
+use limiter_policy::text::{counted, format_count, printable};
 
 use super::breakdown::Row;
 use super::floods::Flood;
@@ -137,6 +137,8 @@ pub fn print(frame: &Frame, out: &mut impl Write) -> io::Result<()> {
             .map(|it| row(&it.name, it.tier.name(), it.rates.cells(), "")),
     );
     for (title, sources) in [
+        ("BUSIEST CUSTOMERS", &frame.customers.busiest),
+        ("MOST REFUSED CUSTOMERS", &frame.customers.most_refused),
         ("BUSIEST SOURCES", &frame.sources.busiest),
         ("MOST REFUSED SOURCES", &frame.sources.most_refused),
         ("BUSIEST SUBNETS", &frame.subnets.busiest),
@@ -144,7 +146,7 @@ pub fn print(frame: &Frame, out: &mut impl Write) -> io::Result<()> {
     ] {
         let source = |it: &Source| {
             row(
-                &it.source,
+                &printable(&it.source),
                 it.tier.name(),
                 it.rates.cells(),
                 it.rule.as_deref().unwrap_or(""),

@@ -33,8 +33,7 @@ impl Host {
             running: None,
         };
         let policy = format!(
-            "trusted_proxies = ['127.0.0.1']\n{policy}
-            proxy = {{ listen = '127.0.0.1:0', upstream = 'http://{upstream}' }}"
+            "trusted_proxies = ['127.0.0.1']\nproxy = {{ listen = '127.0.0.1:0', upstream = 'http://{upstream}' }}\n{policy}"
         );
         fs::write(host.folder.path().join("limiter.toml"), policy).unwrap();
         host.restart();
@@ -75,6 +74,7 @@ impl Host {
             ("CONFIG", "limiter.toml"),
             ("STATE_DIR", "state"),
             ("PIN_DIR", "pins"),
+            ("REFUSAL_LOG", "refusals"),
         ] {
             command.env(format!("LIMITER_{name}"), self.folder.path().join(file));
         }
@@ -83,6 +83,10 @@ impl Host {
 
     pub fn json(&self, arguments: &str) -> Value {
         serde_json::from_str(&self.command(arguments).arg("--json").succeeds()).unwrap()
+    }
+
+    pub fn refusal_log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("refusals")).unwrap()
     }
 
     pub fn connect(&self) -> Connection {

@@ -1,6 +1,6 @@
 //! An upgrade from the last release, with its counters in a store.
 
-use limiter_tests::{Redis, cannot_run};
+use limiter_tests::{Outcome, Redis, cannot_run};
 
 use crate::shared::Host;
 
@@ -42,5 +42,9 @@ fn counters_that_the_last_release_wrote_are_carried_over() {
         assert_eq!(admitted(&new, 3), [20; 4], "{url}");
         new.restart();
         assert_eq!(admitted(&new, 1), [0; 4], "{url}");
+        // The old counters do not come back after a reset.
+        new.command("reset 198.18.0.1").succeeds();
+        new.restart();
+        assert_eq!(admitted(&new, 6), [5, 0, 5, 0], "{url}");
     }
 }

@@ -1,0 +1,217 @@
+//! What the HTTP process answers to `explain`, `reset` and `usage`.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
+use limiter_http::internal::{Caller, Claim, Cost, Moment, Pipeline};
+use limiter_http::{Engine, Rule};
+use limiter_policy::Mode;
+use limiter_policy::http::Algorithm;
+use limiter_policy::text::{MONTH, format_rate, quoted};
+
+use super::customers::Customers;
+use super::message::{BucketState, CallerState, CustomerUsage, InFlight, TypedCaller};
+
+/// A page of usage ends with the customer that takes it past either of these.
+const PAGE_ROWS: usize = 2048;
+const PAGE_NAME_BYTES: usize = 1 << 20;
+
+pub(super) struct Callers<'a> {
+    pub pipeline: Arc<Pipeline>,
+    pub customers: &'a Customers,
+    pub now: Moment,
+}
+
+impl Callers<'_> {
+    fn rule(&self, claim: &Claim) -> &Rule {
+        &self.pipeline.engine().rules()[claim.rule]
+    }
+
+    fn position(&self, name: &str) -> Result<usize> {
+        let rules = self.pipeline.engine().rules();
+        let name_in_words = quoted(name);
+        (rules.iter().position(|rule| rule.name() == name)).with_context(|| {
+            hint!(
+                "no HTTP rule in force is named {name_in_words}",
+                "limiter limit list"
+            )
+        })
+    }
+
+    async fn read(&self, claims: &mut [Claim]) -> Result<()> {
+        (self.pipeline.read_claims(claims).await).context("the store is unavailable")
+    }
+
+    pub async fn explain_address(&self, address: IpAddr) -> Vec<BucketState> {
+        self.states(&self.pipeline.read(address).await).await
+    }
+
+    pub async fn explain(&self, caller: &TypedCaller) -> Result<CallerState> {
+        let claims = self.find(caller).await?;
+        Ok(self.state(&claims).await)
+    }
+
+    /// Gives the caller's state as it was before.
+    pub async fn reset(&self, caller: &TypedCaller, rule: Option<&str>) -> Result<CallerState> {
+        let only = rule.map(|name| self.position(name)).transpose()?;
+        let mut claims = self.find(caller).await?;
+        claims.retain(|claim| {
+            has_bucket(self.rule(claim)) && only.is_none_or(|only| only == claim.rule)
+        });
+        if claims.is_empty() {
+            let which = rule.map_or("no HTTP rule gives".to_owned(), |name| {
+                format!("the rule {} does not give", quoted(name))
+            });
+            bail!(hint!(
+                "{which} this caller a bucket of its own",
+                "limiter explain, which lists the rules that count it"
+            ));
+        }
+        let before = self.state(&claims).await;
+        (self.pipeline.reset(&claims).await).context("the store is unavailable")?;
+        Ok(before)
+    }
+
+    /// The typed caller's claims, with their readings. No error repeats the text, which may be a key.
+    async fn find(&self, caller: &TypedCaller) -> Result<Vec<Claim>> {
+        let text = &caller.text;
+        let rules = self.pipeline.engine().rules();
+        let claim = |(position, rule): (usize, &Rule)| {
+            Some(self.pipeline.claim(position, rule.caller_named(text)?))
+        };
+        let mut claims = Vec::from_iter(rules.iter().enumerate().filter_map(claim));
+        self.read(&mut claims).await?;
+        if text.parse::<IpAddr>().is_ok() {
+            return Ok(claims);
+        }
+        // A rule with no list takes any text for a key, even a customer's name or a mistyped one.
+        let is_known = |claim: &Claim| claim.caller.is_customer() || claim.reading.used > 0;
+        if claims.iter().any(|claim| claim.caller.is_customer()) {
+            claims.retain(is_known);
+        }
+        let is_plausible = |claim: &Claim| {
+            let rule = self.rule(claim);
+            caller.is_key
+                || is_known(claim)
+                || !rule.spec().matching.keys.is_empty()
+                || !self.customers.are_counted_per(&rule.spec().counted_per())
+        };
+        ensure!(
+            claims.iter().any(is_plausible),
+            hint!(
+                "this is no address, no customer's name, and no key that a rule is counting",
+                "check its spelling; `limiter usage` lists the customers"
+            )
+        );
+        Ok(claims)
+    }
+
+    async fn state(&self, claims: &[Claim]) -> CallerState {
+        let customer = claims.iter().find(|claim| claim.caller.is_customer());
+        CallerState {
+            customer: customer.and_then(|it| self.customers.name(it.caller).map(str::to_owned)),
+            rules: self.states(claims).await,
+        }
+    }
+
+    async fn states(&self, claims: &[Claim]) -> Vec<BucketState> {
+        let mut states = Vec::new();
+        for claim in claims {
+            let rule = self.rule(claim);
+            let has_bucket = u64::from(has_bucket(rule));
+            let in_flight = rule
+                .spec()
+                .concurrent
+                .zip(self.pipeline.in_flight(claim).await);
+            states.push(BucketState {
+                name: rule.name().to_owned(),
+                mode: mode(self.pipeline.engine(), rule),
+                caller: claim.caller,
+                used: used(rule, claim),
+                remaining: remaining(rule, claim) * has_bucket,
+                at_once: rule.spec().algorithm.at_once() * has_bucket,
+                wait: claim.reading.wait.to_duration(),
+                in_flight: in_flight.map(|(limit, requests)| InFlight { requests, limit }),
+            });
+        }
+        states
+    }
+
+    /// The rows of the next customers `after` this name. There are none after the last.
+    pub async fn usage(&self, rule: Option<&str>, after: &str) -> Result<Vec<CustomerUsage>> {
+        let only = rule.map(|name| self.position(name)).transpose()?;
+        if only.is_some_and(|only| !self.customers.has_rule(only)) {
+            bail!(hint!(
+                "this rule counts no named customer",
+                "give its `per` and `keys` the same source, and put a name beside each listed key"
+            ));
+        }
+        let (mut claims, mut names, mut name_bytes) = (Vec::new(), Vec::new(), 0);
+        for (name, rules) in self.customers.after(after) {
+            let caller = Caller::of_customer(name);
+            for position in rules {
+                let claim = self.pipeline.claim(position, caller);
+                if has_bucket(self.rule(&claim)) && only.is_none_or(|only| only == position) {
+                    claims.push(claim);
+                    names.push(name);
+                    name_bytes += name.len();
+                }
+            }
+            if claims.len() >= PAGE_ROWS || name_bytes >= PAGE_NAME_BYTES {
+                break;
+            }
+        }
+        self.read(&mut claims).await?;
+        let row = |(claim, name): (&Claim, &str)| {
+            let rule = self.rule(claim);
+            let algorithm = rule.spec().algorithm;
+            let is_fixed = matches!(algorithm, Algorithm::FixedWindow(_));
+            let ends = || window_end(self.now, claim, algorithm.rate().period());
+            Ok(CustomerUsage {
+                customer: name.to_owned(),
+                rule: rule.name().to_owned(),
+                rate: format_rate(algorithm.rate()),
+                used: used(rule, claim),
+                limit: algorithm.at_once(),
+                remaining: remaining(rule, claim),
+                window_ends: is_fixed.then(ends).transpose()?,
+            })
+        };
+        claims.iter().zip(names).map(row).collect()
+    }
+}
+
+/// The reading is by the store's clock, so this takes the nearest time at which a window can end.
+fn window_end(now: Moment, claim: &Claim, period: Duration) -> Result<Timestamp> {
+    const DAY: Duration = Duration::from_secs(86_400);
+    let step = if period == MONTH { DAY } else { period }.as_nanos();
+    let about = u128::from(now.utc_nanos) + claim.reading.renews_in.to_duration().as_nanos();
+    let nearest = (about + step / 2) / step * step;
+    Ok(Timestamp::from_nanosecond(nearest.try_into()?)?)
+}
+
+fn has_bucket(rule: &Rule) -> bool {
+    rule.spec().has_rate && !rule.spec().blocks
+}
+
+/// Above the limit for a caller in debt.
+fn used(rule: &Rule, claim: &Claim) -> u64 {
+    match rule.spec().algorithm {
+        Algorithm::Bucket(limit) => claim.reading.used.div_ceil(limit.gcra.event_price().0),
+        _ => claim.reading.used,
+    }
+}
+
+fn remaining(rule: &Rule, claim: &Claim) -> u64 {
+    rule.counters().quota(&claim.reading, Cost(0)).remaining
+}
+
+pub(super) fn mode(engine: &Engine, rule: &Rule) -> Mode {
+    match engine.enforces(rule) {
+        true => Mode::Enforce,
+        false => Mode::Observe,
+    }
+}
