@@ -54,7 +54,7 @@ impl Redis {
         let shared = match last.filter(|last| *last.shared.store.settings() == settings) {
             Some(last) => last.shared.clone(),
             None => Arc::new(Shared {
-                store: Store::open(settings).map_err(LoadError::Store)?,
+                store: Store::open_with_counters(settings).map_err(LoadError::Store)?,
                 refusals: RefusalCache::new(),
                 adjustments: Mutex::default(),
                 decided: AtomicU64::new(0),

@@ -47,6 +47,8 @@ pub(crate) struct StoreClient {
     pub settings: StoreSettings,
     health: watch::Sender<Health>,
     pub(super) home: Shard,
+    /// Without them, a Cluster's other shards are neither probed nor upgraded.
+    has_counters: bool,
     /// Worked out when the first Cluster is reached.
     shards: OnceLock<Vec<Shard>>,
     is_upgraded: AtomicBool,
@@ -54,11 +56,12 @@ pub(crate) struct StoreClient {
 }
 
 impl StoreClient {
-    pub fn new(settings: StoreSettings) -> Self {
+    pub fn new(settings: StoreSettings, has_counters: bool) -> Self {
         Self {
             home: Shard::home(&settings.spec.namespace),
             settings,
             health: watch::Sender::new(Health::Starting),
+            has_counters,
             shards: OnceLock::new(),
             is_upgraded: AtomicBool::new(false),
             reset_stamp: AtomicU64::new(0),
@@ -93,7 +96,8 @@ impl StoreClient {
 
     fn shards_of(&self, session: &Session) -> Option<&[Shard]> {
         let spread = || Shard::spread(&self.settings.spec.namespace);
-        (session.connection.is_cluster()).then(|| &self.shards.get_or_init(spread)[..])
+        (self.has_counters && session.connection.is_cluster())
+            .then(|| &self.shards.get_or_init(spread)[..])
     }
 
     pub fn is_cluster(&self) -> bool {

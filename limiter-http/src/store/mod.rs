@@ -41,9 +41,21 @@ pub struct Store {
 }
 
 impl Store {
-    /// Returns at once, whether or not the store is up.
+    /// For tables alone. Returns at once, whether or not the store is up.
     pub fn open(settings: StoreSettings) -> io::Result<Self> {
-        let client = Arc::new(StoreClient::new(settings));
+        Self::start(StoreClient::new(settings, false))
+    }
+
+    /// The same, for a process that also keeps counters there.
+    pub(crate) fn open_with_counters(settings: StoreSettings) -> io::Result<Self> {
+        let store = Self::start(StoreClient::new(settings, true))?;
+        let client = store.client.clone();
+        store.spawn(async move { client.follow_resets().await });
+        Ok(store)
+    }
+
+    fn start(client: StoreClient) -> io::Result<Self> {
+        let client = Arc::new(client);
         let (running, stopped) = oneshot::channel();
         let (report, started) = std::sync::mpsc::channel();
         // A runtime may not be dropped inside another, so it is made on its own thread.
@@ -62,7 +74,7 @@ impl Store {
             runtime: started.recv().map_err(io::Error::other)??,
             _running: running,
         };
-        store.spawn(async move { tokio::join!(client.maintain(), client.follow_resets()).0 });
+        store.spawn(async move { client.maintain().await });
         Ok(store)
     }
 
