@@ -15,12 +15,14 @@ use limiter_http::internal::{Deployment, Format, Notice, RequestView, Trust, X_F
 
 static X_FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
 static X_FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
+static X_ENVOY_INTERNAL: HeaderName = HeaderName::from_static("x-envoy-internal");
 const REFUSAL_STATUS: HeaderName = HeaderName::from_static("x-limiter-status");
 const REFUSAL_TYPE: HeaderName = HeaderName::from_static("x-limiter-content-type");
 const REFUSAL_BODY: HeaderName = HeaderName::from_static("x-limiter-body");
 
 static UNKNOWN: LazyLock<Notice> = LazyLock::new(|| {
-    let sentence = "This is limiter's decision endpoint. Ask /check, or /check/nginx from nginx.";
+    let sentence = "This is limiter's decision endpoint. Ask /check, or /check/nginx from nginx. \
+        In Envoy, set path_prefix to /check.";
     Notice::new(StatusCode::NOT_FOUND, sentence)
 });
 
@@ -29,9 +31,36 @@ static NO_URI: LazyLock<Notice> = LazyLock::new(|| {
     Notice::new(StatusCode::INTERNAL_SERVER_ERROR, sentence)
 });
 
+const CHECK: &[u8] = b"/check";
+
+/// How a gateway describes a request, and what it takes for a refusal.
+#[derive(Clone, Copy, PartialEq)]
+enum Protocol {
+    /// `X-Forwarded-*` headers describe it, and the refusal is passed on as it is.
+    ForwardAuth,
+    /// nginx's `auth_request`, which sends the same headers.
+    Nginx,
+    /// Envoy's `ext_authz`: the request's own method and `Host`, with `/check` before its path.
+    Envoy,
+}
+
+impl Protocol {
+    fn of(path: &[u8], subrequest: &impl RequestView) -> Option<Self> {
+        let has = |name| last_line(subrequest, name).is_some();
+        match path.strip_prefix(CHECK)? {
+            b"" => Some(Self::ForwardAuth),
+            // A site behind Envoy may have a page called /nginx.
+            b"/nginx" if has(&X_FORWARDED_URI) || !has(&X_ENVOY_INTERNAL) => Some(Self::Nginx),
+            [b'/', ..] => Some(Self::Envoy),
+            _ => None,
+        }
+    }
+}
+
 /// The request that the gateway is asking about.
 struct ForwardedRequest<'a, Q> {
     subrequest: &'a Q,
+    protocol: Protocol,
     client: IpAddr,
     method: &'a [u8],
     target: &'a [u8],
@@ -44,15 +73,26 @@ fn last_line<'a>(request: &'a impl RequestView, name: &'a HeaderName) -> Option<
 
 impl<'a, Q: RequestView> ForwardedRequest<'a, Q> {
     /// `None` if the gateway has not said what was requested.
-    fn new(subrequest: &'a Q, trust: &Trust, note: impl Fn(Mistake)) -> Option<Self> {
-        let Some(uri) = last_line(subrequest, &X_FORWARDED_URI) else {
-            note(Mistake::NoUri);
-            return None;
+    fn new(
+        subrequest: &'a Q,
+        protocol: Protocol,
+        trust: &Trust,
+        note: impl Fn(Mistake),
+    ) -> Option<Self> {
+        // Envoy sets none of these headers, so one that arrives is the client's.
+        let (method, uri) = if protocol == Protocol::Envoy {
+            (subrequest.method(), &subrequest.target()[CHECK.len()..])
+        } else {
+            let Some(uri) = last_line(subrequest, &X_FORWARDED_URI) else {
+                note(Mistake::NoUri);
+                return None;
+            };
+            let method = last_line(subrequest, &X_FORWARDED_METHOD).unwrap_or_else(|| {
+                note(Mistake::NoMethod);
+                subrequest.method()
+            });
+            (method, uri)
         };
-        let method = last_line(subrequest, &X_FORWARDED_METHOD).unwrap_or_else(|| {
-            note(Mistake::NoMethod);
-            subrequest.method()
-        });
         let (gateway, default) = (subrequest.socket_peer(), X_FORWARDED_FOR);
         let is_sent = |name: &&HeaderName| subrequest.header(name).next().is_some();
         let name = trust.header().filter(is_sent).unwrap_or(&default);
@@ -65,6 +105,7 @@ impl<'a, Q: RequestView> ForwardedRequest<'a, Q> {
         let target = uri.split(|&byte| byte == b'#').next().unwrap_or_default();
         Some(Self {
             subrequest,
+            protocol,
             client,
             method,
             target,
@@ -93,6 +134,7 @@ impl<Q: RequestView> RequestView for ForwardedRequest<'_, Q> {
         let hosts = self
             .header(&X_FORWARDED_HOST)
             .last()
+            .filter(|_| self.protocol != Protocol::Envoy)
             .or(self.header(&HOST).last());
         let last = hosts.and_then(|hosts| hosts.rsplit(|&byte| byte == b',').next());
         last.unwrap_or_default()
@@ -105,28 +147,43 @@ impl<Q: RequestView> RequestView for ForwardedRequest<'_, Q> {
 
 /// `subrequest` is the gateway's own request.
 pub async fn answer(shared: &Shared, subrequest: &impl RequestView) -> Response<Bytes> {
-    let for_nginx = match subrequest.target().split(|&byte| byte == b'?').next() {
-        Some(b"/check") => false,
-        Some(b"/check/nginx") => true,
-        Some(b"/healthz") => return Response::default(),
-        _ => return UNKNOWN.response(Format::Text, None),
+    let path = subrequest.target().split(|&byte| byte == b'?').next();
+    let path = path.unwrap_or_default();
+    let protocol = match Protocol::of(path, subrequest) {
+        Some(protocol) => protocol,
+        None if path == b"/healthz" => return Response::default(),
+        None => return UNKNOWN.response(Format::Text, None),
     };
     let limiter = &shared.limiter;
     let pipeline = limiter.owned_pipeline();
     let note = |mistake| shared.wiring.note(mistake, limiter.clock());
-    let Some(request) = ForwardedRequest::new(subrequest, pipeline.engine().trust(), note) else {
+    let trust = pipeline.engine().trust();
+    let Some(request) = ForwardedRequest::new(subrequest, protocol, trust, note) else {
         return NO_URI.response(Format::Text, None);
     };
     let mut permit = pipeline.run(&request, Deployment::ForwardAuth).await;
     match permit.refusal(&request) {
-        Some(refusal) if for_nginx => in_headers(refusal),
-        Some(refusal) => refusal,
+        Some(refusal) => match protocol {
+            Protocol::ForwardAuth => refusal,
+            Protocol::Nginx => in_headers(refusal),
+            Protocol::Envoy => without_server_error(refusal),
+        },
         None => {
             let mut admitted = Response::default();
             permit.write_headers(admitted.headers_mut());
             admitted
         }
     }
+}
+
+/// Envoy takes a 5xx for a failure of the endpoint, and may then serve the request.
+fn without_server_error(mut refusal: Response<Bytes>) -> Response<Bytes> {
+    if refusal.status().is_server_error() {
+        let status = std::mem::replace(refusal.status_mut(), StatusCode::TOO_MANY_REQUESTS);
+        let headers = refusal.headers_mut();
+        headers.insert(REFUSAL_STATUS, status.as_u16().into());
+    }
+    refusal
 }
 
 /// nginx's `auth_request` takes only 401 and 403 for a refusal, and never reads the body.

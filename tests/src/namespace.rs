@@ -1,4 +1,4 @@
-//! A machine of one's own: a network namespace with its own `/sys` and BPF file system.
+//! A machine of one's own: a network namespace with its own `/sys`, `/run` and BPF file system.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -43,7 +43,7 @@ impl Namespace {
             const NONE: Option<&str> = None;
             unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS)?;
             mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
-            for (kind, place) in [("sysfs", "/sys"), ("bpf", "/sys/fs/bpf")] {
+            for (kind, place) in [("sysfs", "/sys"), ("bpf", "/sys/fs/bpf"), ("tmpfs", "/run")] {
                 mount(Some(kind), place, Some(kind), MsFlags::empty(), NONE)?;
             }
             Ok(Handles {

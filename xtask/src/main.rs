@@ -4,6 +4,7 @@ mod bench;
 mod debian;
 mod dist;
 mod ebpf;
+mod gateways;
 mod packages;
 mod process;
 mod released;

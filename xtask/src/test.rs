@@ -74,7 +74,7 @@ fn on_host(arguments: &str, limiter: &Path, filters: &[String]) -> Result<()> {
         .env("LIMITER_BINARY", limiter)
         .envs(crate::released::binary()?.map(|it| ("LIMITER_RELEASED", it)))
         .env("LIMITER_FAIL2BAN", crate::debian::fail2ban()?)
-        .env("PATH", tools::path_with_traefik()?)
+        .env("PATH", crate::gateways::path()?)
         .run()
 }
 

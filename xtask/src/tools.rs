@@ -1,7 +1,5 @@
 //! Other people's programs that the tasks need. To add one, add a line to a list.
 
-use std::env;
-use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
 
@@ -36,6 +34,7 @@ pub const TESTS: &[Tool] = &[
     Tool("chromium", "chromium"),
     Tool("caddy", "caddy"),
     Tool("dnsmasq", "dnsmasq-base"),
+    Tool("haproxy", "haproxy"),
     Tool("keepalived", "keepalived"),
     Tool("faketime", "faketime"),
     // Runs fail2ban.
@@ -127,33 +126,6 @@ fn turn_off_services(packages: &[&str]) -> Result<()> {
     eprintln!("turning off their services: {}", units.join(" "));
     let disable = ["systemctl", "disable", "--now"];
     as_root().args(disable).args(units).run()
-}
-
-/// `PATH`, with Traefik on it if it can be had. Debian has no package of it, but conda-forge does.
-pub fn path_with_traefik() -> Result<OsString> {
-    let prefix = crate::cache("traefik");
-    let is_missing = which("traefik").is_none() && !prefix.join("bin/traefik").exists();
-    if is_missing && which("micromamba").is_some() {
-        eprintln!(
-            "installing traefik from conda-forge in {}",
-            prefix.display()
-        );
-        Command::new("micromamba")
-            .args([
-                "create",
-                "--yes",
-                "--quiet",
-                "--channel=conda-forge",
-                "traefik",
-                "--prefix",
-            ])
-            .arg(&prefix)
-            .run()?;
-    }
-    let usual = env::var_os("PATH").unwrap_or_default();
-    Ok(env::join_paths(
-        env::split_paths(&usual).chain([prefix.join("bin")]),
-    )?)
 }
 
 pub fn update_package_lists() -> Result<()> {

@@ -43,3 +43,36 @@ fn a_miswired_gateway_is_reported_for_a_minute() {
         }
     }
 }
+
+#[test]
+fn envoy_names_the_request_after_a_prefix_and_is_never_refused_with_a_5xx() {
+    let rule =
+        |name, rest| format!("[[http]]\nname = '{name}'\nrate = '1/day'\nburst = 1\n{rest}\n");
+    let policy = [
+        "trusted_proxies = ['127.0.0.1']\n".into(),
+        rule(
+            "a",
+            "methods = ['POST']\nhosts = ['shop.example']\npaths = ['/']",
+        ),
+        rule("b", "paths = ['/nginx']"),
+        rule("c", "paths = ['/busy']\nstatus = 503"),
+    ];
+    let rig = Rig::new(Way::Decide, &policy.concat());
+    let forged = [
+        URI,
+        "X-Forwarded-Method: GET",
+        "X-Forwarded-Host: a.example",
+    ];
+    for (request, headers, true_status) in [
+        ("POST /check/?page=2", &forged[..], ""),
+        ("GET /check/nginx", &["X-Envoy-Internal: true"], ""),
+        ("GET /check/busy", &[], "503"),
+    ] {
+        let ask = || rig.connect().ask(request, &[headers, &[CLIENT]].concat());
+        let (first, second) = (ask(), ask());
+        assert_eq!([first.status(), second.status()], [200, 429], "{request}");
+        assert_eq!(second.header("x-limiter-status"), true_status);
+    }
+    assert_eq!(rig.connect().ask("GET /checkout", &[]).status(), 404);
+    assert!(rig.server.as_ref().unwrap().faults().is_empty());
+}

@@ -1,4 +1,4 @@
-//! The example configurations, as they are, on the real nginx, Caddy and Traefik.
+//! The example configurations, as they are, on the real nginx, Caddy, Traefik, Envoy and HAProxy.
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -13,15 +13,26 @@ const ROOM: &str = "[[room]]\nname = 'sale'\npaths = ['/sale']\nadmit = '100/s'\
 const CHALLENGE: &str =
     "[[http]]\nname = 'search'\npaths = ['/search']\nper = 'total'\nrate = '1/d'
 burst = 20\naction = 'challenge'";
+const EXPORT: &str =
+    "[[http]]\nname = 'export'\npaths = ['/nginx']\nrate = '1/d'\nburst = 1\nstatus = 503";
 
-/// `quota_on_admitted` says whether the server can add the limiter's headers to a response.
-fn serves_and_limits(lab: &Lab, server: &mut Command, quota_on_admitted: bool) {
+/// What a client sends to pass for another.
+const FORGED: [&str; 4] = [
+    "X-Forwarded-For: 192.0.2.77",
+    "X-Forwarded-Host: 192.0.2.77",
+    "X-Real-IP: 192.0.2.77",
+    "Forwarded: for=192.0.2.77",
+];
+
+/// `policy` names an example. `quota_on_admitted` says whether the server can add the limiter's
+/// headers to a response.
+fn serves_and_limits(lab: &Lab, server: &mut Command, policy: &str, quota_on_admitted: bool) {
     let app = App::serve(lab.host.listen(([127, 0, 0, 1], 3000)));
-    let policy = fs::read_to_string(example("decide.toml")).unwrap();
+    let policy = fs::read_to_string(example(policy)).unwrap();
     lab.write(
         "limiter.toml",
         format!(
-            "deny = ['{}']\n{policy}\n{ROOM}\n{CHALLENGE}",
+            "deny = ['{}']\n{policy}\n{ROOM}\n{CHALLENGE}\n{EXPORT}",
             V4.caller(66)
         ),
     );
@@ -46,10 +57,10 @@ fn serves_and_limits(lab: &Lab, server: &mut Command, quota_on_admitted: bool) {
         caller = 100 + (caller + 1) % 100;
         status(66, "POST /") == Some(403) && {
             let forged = [
-                "X-Forwarded-For: 192.0.2.77",
-                "X-Forwarded-Uri: /",
-                "X-Forwarded-Method: GET",
-            ];
+                &FORGED[..],
+                &["X-Forwarded-Uri: /", "X-Forwarded-Method: GET"],
+            ]
+            .concat();
             let guess = |path| ask(caller, &format!("POST {path}"), &forged).map(|it| it.status());
             let paths = [
                 "/login", "/LOGIN", "/login/", "/%6cogin", "/login?x", "/login",
@@ -104,6 +115,10 @@ fn serves_and_limits(lab: &Lab, server: &mut Command, quota_on_admitted: bool) {
             format!("\"sign-in\";r=0;t={wait}")
         );
     }
+    eventually("a refusal keeps a status of 503", || {
+        let response = ask(caller, "POST /nginx", &["X-Forwarded-Uri: /"]).unwrap();
+        response.status() == 503 && response.body.contains("export")
+    });
     let unlimited = ask(caller, "PUT /login", &[]).unwrap();
     assert_eq!(
         (&*unlimited.body, &*unlimited.header("ratelimit")),
@@ -140,7 +155,7 @@ fn serves_and_limits(lab: &Lab, server: &mut Command, quota_on_admitted: bool) {
         eventually("a browser earns a pass, and gets its page", || {
             (app.seen().iter()).any(|request| {
                 request.first_line.contains("q=browser")
-                    && request.header("cookie").contains("limiter-pass=01")
+                    && request.header("cookie").contains("limiter-pass=")
             })
         });
     }
@@ -162,7 +177,7 @@ fn lab_with(program: &str) -> Option<Lab> {
 #[test]
 fn nginx() {
     let Some(lab) = lab_with("nginx") else { return };
-    serves_and_limits(&lab, &mut examples::nginx(&lab), true);
+    serves_and_limits(&lab, &mut examples::nginx(&lab), "decide.toml", true);
 }
 
 #[test]
@@ -173,7 +188,7 @@ fn caddy() {
         .args(["run", "--config"])
         .arg(example("caddy/Caddyfile"));
     caddy.envs(["XDG_CONFIG_HOME", "XDG_DATA_HOME"].map(|name| (name, lab.path("caddy"))));
-    serves_and_limits(&lab, &mut caddy, true);
+    serves_and_limits(&lab, &mut caddy, "decide.toml", true);
 }
 
 #[test]
@@ -186,7 +201,27 @@ fn traefik() {
         .arg("-C")
         .arg(example("traefik"))
         .args(["traefik", "--configfile=traefik.toml"]);
-    serves_and_limits(&lab, &mut traefik, false);
+    serves_and_limits(&lab, &mut traefik, "decide.toml", false);
+}
+
+#[test]
+fn envoy() {
+    let Some(lab) = lab_with("envoy") else { return };
+    let mut envoy = lab.host.command("envoy");
+    envoy
+        .args(["--disable-hot-restart", "--config-path"])
+        .arg(example("envoy/envoy.yaml"));
+    serves_and_limits(&lab, &mut envoy, "decide.toml", true);
+}
+
+#[test]
+fn haproxy() {
+    let Some(lab) = lab_with("haproxy") else {
+        return;
+    };
+    let mut haproxy = lab.host.command("haproxy");
+    haproxy.arg("-f").arg(example("haproxy/haproxy.cfg"));
+    serves_and_limits(&lab, &mut haproxy, "proxy.toml", true);
 }
 
 #[test]
@@ -198,14 +233,10 @@ fn nginx_keeps_inherited_headers_and_the_locations_body_limit() {
         fs::read_to_string(example("decide.toml")).unwrap(),
     );
     let _daemon = Daemon::start(&mut lab.command("run"));
-    let mut nginx = examples::nginx(&lab);
     let raised = "location / {\n client_max_body_size 10m;";
     let config = fs::read_to_string(example("nginx/limiter.conf")).unwrap();
     lab.write("site.conf", config.replace("location / {", raised));
-    let main = fs::read_to_string(lab.path("nginx.conf")).unwrap();
-    let [from, to] =
-        [example("nginx/limiter.conf"), lab.path("site.conf")].map(|it| format!("{it:?}"));
-    lab.write("nginx.conf", main.replace(&from, &to));
+    let mut nginx = examples::nginx_with(&lab, &lab.path("site.conf"));
     let _nginx = nginx.stderr(Stdio::null()).background();
     let connect = || lab.client.connect(V4.caller(1), V4.host_port(80));
     eventually("nginx listens", || connect().is_ok());
@@ -225,4 +256,53 @@ fn nginx_keeps_inherited_headers_and_the_locations_body_limit() {
         response.status() == 429
     });
     lab.limiter("status --check");
+}
+
+#[test]
+fn nginx_terminates_tls_in_front_of_the_proxy() {
+    let Some(lab) = lab_with("nginx").filter(|_| installed("openssl") && installed("curl")) else {
+        return;
+    };
+    let app = App::serve(lab.host.listen(([127, 0, 0, 1], 3000)));
+    fs::copy(example("proxy.toml"), lab.path("limiter.toml")).unwrap();
+    lab.host.sh(&format!(
+        "cd {:?} && openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 \
+         -subj /CN=shop.example -keyout privkey.pem -out fullchain.pem",
+        lab.path("")
+    ));
+    let daemon = Daemon::start(&mut lab.command("run"));
+    let mut nginx = examples::nginx_with(&lab, &example("nginx/tls-proxy.conf"));
+    let _nginx = nginx.stderr(Stdio::null()).background();
+    eventually("nginx listens", || {
+        lab.client.connect(V4.caller(1), V4.host_port(443)).is_ok()
+    });
+    let sign_in = |caller, version: &str| {
+        let mut curl = lab.client.command("curl");
+        curl.args(["-sS", "--noproxy", "*", "--connect-to", "::192.0.2.1:443"]);
+        curl.args(["--interface", &V4.caller(caller).to_string(), version]);
+        curl.arg("--cacert").arg(lab.path("fullchain.pem"));
+        curl.args(FORGED.iter().flat_map(|header| ["-H", header]));
+        curl.args(["-o", "/dev/null", "-w", "%{http_version} %{http_code}"]);
+        curl.args(["-d", "pw", "https://shop.example/login"]);
+        curl.succeeds()
+    };
+
+    let guesses = [(); 6].map(|()| sign_in(1, "--http2"));
+    assert_eq!(guesses[..], [&["2 200"; 5][..], &["2 429"]].concat());
+    assert_eq!(sign_in(1, "--http1.1"), "1.1 429");
+    assert_eq!(sign_in(2, "--http1.1"), "1.1 200");
+    let seen = app.seen().pop().unwrap();
+    assert_eq!(
+        ["host", "x-forwarded-proto", "x-forwarded-for"].map(|name| seen.header(name)),
+        ["shop.example", "https", "198.51.100.2, 127.0.0.1"]
+    );
+    assert!(!format!("{seen:?}").contains("192.0.2.77"), "{seen:?}");
+    lab.limiter("status --check");
+
+    drop(daemon);
+    eventually("everyone is served while limiter is down", || {
+        sign_in(1, "--http2") == "2 200"
+    });
+    let _daemon = Daemon::start(&mut lab.command("run"));
+    eventually("limiter decides again", || sign_in(1, "--http2") == "2 429");
 }

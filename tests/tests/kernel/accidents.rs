@@ -155,7 +155,6 @@ fn small_disk<'a>(lab: &'a Lab, folder: &str) -> impl Fn() + 'a {
 fn host_only_a_full_disk_changes_nothing_and_stops_neither_the_panic_switch_nor_a_boot_nor_detach()
 {
     let Some(lab) = Lab::new() else { return };
-    lab.host.sh("mount -t tmpfs run /run");
     let fill = small_disk(&lab, "state");
     lab.apply(&site(5));
     fill();

@@ -1,13 +1,12 @@
 //! `escalate`: from 429s in the HTTP tier to a ban in XDP, and back.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::process::Stdio;
 
 use limiter_tests::address::Family::{self, V4, V6};
 use limiter_tests::http::{App, Connection, Daemon, Message, head};
-use limiter_tests::{Lab, Outcome, Packet, Tcp, Verdict, eventually, installed};
+use limiter_tests::{Lab, Outcome, Packet, Tcp, Verdict, eventually, examples, installed};
 use serde_json::{Value, json};
 
 use crate::support::{assert_mentions, inbound, transfer};
@@ -263,24 +262,9 @@ fn host_only_an_offender_behind_nginx_is_banned_at_nginxs_port() {
     let Some(lab) = installed("nginx").then(Lab::for_replies).flatten() else {
         return;
     };
-    let top = "trusted_proxies = ['127.0.0.1']\ndecide.listen = '127.0.0.1:8429'";
+    let top = "trusted_proxies = ['127.0.0.1']\ndecide.listen = 'unix:/run/limiter/decide.sock'";
     let daemon = serve(&lab, top, "for = '1h'");
-    let example = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/../examples/nginx/limiter.conf"
-    );
-    let (pid, example) = (lab.path("pid"), fs::canonicalize(example).unwrap());
-    let main = "daemon off; master_process off; error_log stderr; events {}";
-    lab.write(
-        "nginx.conf",
-        format!("{main} pid {pid:?}; http {{ access_log off; include {example:?}; }}"),
-    );
-    let mut nginx = lab.host.command("nginx");
-    let _nginx = nginx
-        .arg("-c")
-        .arg(lab.path("nginx.conf"))
-        .stderr(Stdio::null())
-        .background();
+    let _nginx = examples::nginx(&lab).stderr(Stdio::null()).background();
 
     eventually("the offender is banned", || {
         get(&lab, V4.caller(7), &["X-Forwarded-For: 198.51.100.8"]);

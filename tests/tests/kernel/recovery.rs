@@ -9,7 +9,6 @@ use crate::support::{DECIDE, PORT, assert_mentions, passed, quota};
 
 fn protected_lab() -> Option<Lab> {
     let lab = Lab::new()?;
-    lab.host.sh("mount -t tmpfs run /run");
     lab.apply(&quota("site", 5, ""));
     Some(lab)
 }
