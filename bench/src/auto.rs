@@ -3,22 +3,14 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use limiter_tests::http::Daemon;
-use limiter_tests::{Lab, SpoofedFlood, Visitors};
+use limiter_tests::{Lab, SpoofedFlood, Visitors, cpu_nanos};
 
-use crate::demo::show;
-use crate::http::cpu_nanos;
 use crate::report::{Target, figure, heading, ratio};
 
 const CALM: Duration = Duration::from_secs(5);
 const FLOODED: Duration = Duration::from_secs(4);
-
-fn refused(lab: &Lab) -> u64 {
-    lab.json("status")["packets"]["refused"]
-        .as_u64()
-        .unwrap_or(0)
-}
 
 /// Waits, and gives the percentage of a core that the daemon used meanwhile.
 fn load(daemon: &Daemon, time: Duration) -> f64 {
@@ -45,7 +37,8 @@ pub fn run() -> Result<()> {
         let flooded = load(&daemon, FLOODED);
         let (sent, visits) = (flood.stop(), visitors.stop());
         // All that got in counts as delay, the rule's own small allowance too.
-        let let_in = sent.frames.saturating_sub(refused(&lab)) as f64 / sent.frames as f64;
+        let let_in =
+            sent.frames.saturating_sub(lab.status().packets.refused) as f64 / sent.frames as f64;
         let seconds = (sent.end - sent.start).as_secs_f64();
         let delay = let_in * seconds;
         figure("the flood", sent.frames as f64 / seconds, "packets/s");
@@ -67,32 +60,5 @@ pub fn run() -> Result<()> {
         figure("new customers served", visits.served as f64, "visits");
         figure("new customers not served", visits.failed as f64, "visits");
     }
-    Ok(())
-}
-
-/// The rates are low enough for an emulated machine.
-pub fn demo() -> Result<()> {
-    let lab = Lab::for_replies().context("the demo needs root")?;
-    println!("\nNext, a flood from spoofed addresses, which no limit per address can stop.");
-    lab.write("limiter.toml", "[auto]\nfloor = \"1000/s\"\n");
-    let visitors = Visitors::start(&lab);
-    show(&lab, "attach eth0 --auto");
-    println!("\n$ limiter run &");
-    let _daemon = Daemon::start(&mut lab.command("run"));
-    println!("\nNew customers visit a web and a game server, and limiter learns what they send.");
-    sleep(CALM);
-    println!("Then random bytes flood the game's port, each packet from another address.");
-    let flood = SpoofedFlood::RandomBytesAtTheGame.start(&lab, 6000);
-    sleep(2 * FLOODED);
-    show(&lab, "status");
-    let (sent, visits, refused) = (flood.stop().frames, visitors.stop(), refused(&lab));
-    println!("\n  flood:     {refused} of {sent} packets refused");
-    println!(
-        "  customers: {} of {} visits served",
-        visits.served,
-        visits.served + visits.failed
-    );
-    ensure!(refused > 0, "the flood was not refused");
-    show(&lab, "attacks 1");
     Ok(())
 }

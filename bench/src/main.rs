@@ -1,9 +1,7 @@
-//! The benchmarks and the demo. `cargo xtask bench` and `cargo xtask demo` build and run this.
+//! The benchmarks. `cargo xtask bench` builds and runs this.
 
 mod auto;
-mod demo;
 mod http;
-mod napi;
 mod on_sale;
 mod overload;
 mod packet;
@@ -15,6 +13,7 @@ mod store;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
+use limiter_tests::napi;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
@@ -28,8 +27,6 @@ struct Arguments {
 enum Benchmark {
     /// Automatic mitigation: how soon it refuses a flood, and what the daemon costs
     Auto,
-    #[command(hide = true)]
-    Demo,
     /// The HTTP tier, beside the governor crate, nginx and HAProxy
     Http(http::Options),
     /// The proxy with TLS, beside nginx; it takes about five minutes
@@ -53,8 +50,8 @@ fn main() -> Result<()> {
         return run(benchmark);
     }
     let command = Arguments::command();
-    let listed = command.get_subcommands().filter(|it| !it.is_hide_set());
-    listed
+    command
+        .get_subcommands()
         .filter_map(|it| Arguments::parse_from(["bench", it.get_name()]).benchmark)
         .filter(|it| !matches!(it, Benchmark::Soak(_)))
         .try_for_each(run)
@@ -63,7 +60,6 @@ fn main() -> Result<()> {
 fn run(benchmark: Benchmark) -> Result<()> {
     match benchmark {
         Benchmark::Auto => auto::run(),
-        Benchmark::Demo => demo::run(),
         Benchmark::Http(options) => http::run(options),
         Benchmark::Https(options) => http::https::run(options),
         Benchmark::OnSale(options) => on_sale::run(options),

@@ -4,12 +4,14 @@
 //! failure, with the command and what it printed.
 
 pub mod address;
+pub mod browser;
 pub mod examples;
 mod flood;
 pub mod http;
 mod jwt;
 mod lab;
 mod namespace;
+pub mod napi;
 mod packet;
 mod pcap;
 mod process;
@@ -31,7 +33,7 @@ pub use lab::{Lab, limiter_binary};
 pub use namespace::{Namespace, cpus, pin_to_cpu};
 pub use packet::{Packet, Tcp};
 pub use pcap::pcap;
-pub use process::{Background, Outcome};
+pub use process::{Background, Outcome, cpu_nanos};
 pub use program::{Program, Verdict, XDP_DROP};
 pub use redis::Redis;
 pub use skip::{cannot_run, corpus, installed, is_root};

@@ -1,5 +1,6 @@
 //! Running other programs.
 
+use std::fs;
 use std::process::{Child, Command};
 
 pub trait Outcome {
@@ -57,6 +58,24 @@ impl Outcome for Command {
         let child = self.spawn();
         Background(child.unwrap_or_else(|error| panic!("cannot start {self:?}: {error}")))
     }
+}
+
+/// The CPU time of a process's threads, and of its children's.
+pub fn cpu_nanos(process: u32) -> u64 {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).expect("the server is running");
+    let of_thread = |thread: fs::DirEntry| {
+        let numbers = |file| -> Vec<u64> {
+            let text = fs::read_to_string(thread.path().join(file)).unwrap_or_default();
+            text.split_whitespace()
+                .filter_map(|word| word.parse().ok())
+                .collect()
+        };
+        let children = numbers("children")
+            .into_iter()
+            .map(|child| cpu_nanos(child as u32));
+        numbers("schedstat").first().unwrap_or(&0) + children.sum::<u64>()
+    };
+    threads.flatten().map(of_thread).sum()
 }
 
 /// A running program, killed on drop.

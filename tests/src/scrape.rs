@@ -5,42 +5,20 @@
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::path::Path;
-use std::process::{Command, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::browser::browse;
 use crate::http::{Connection, head};
-use crate::{Background, Lab, Outcome, PATIENCE};
+use crate::{Lab, PATIENCE};
 
 const ADDRESSES: u32 = 50_000;
 const PROXY: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 8080);
 /// The scrape sends this many requests at a time.
 const BATCH: u32 = 20;
-
-/// Opens `url` and stays open. Every name under `.example` is this host, over plain HTTP.
-pub fn browse(mut chromium: Command, profile: &Path, url: &str) -> Background {
-    chromium
-        .args([
-            "--headless",
-            "--no-sandbox",
-            "--disable-gpu",
-            "--no-first-run",
-        ])
-        .args([
-            "--disable-background-networking",
-            "--disable-component-update",
-        ])
-        .args(["--no-proxy-server", "--remote-debugging-port=0"])
-        .arg("--host-resolver-rules=MAP *.example 127.0.0.1, MAP *.* ~NOTFOUND, EXCLUDE 127.0.0.1")
-        .arg(format!("--user-data-dir={}", profile.display()))
-        .arg(url)
-        .stderr(Stdio::null())
-        .background()
-}
 
 pub struct Scraped {
     /// For each new customer, the time from leaving the last page to reaching the application.

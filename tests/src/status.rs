@@ -40,11 +40,12 @@ impl Counts {
     }
 }
 
-/// Packets that were decided before any rule.
+/// Packets that were decided before any rule, and all that the rules refused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 pub struct Packets {
     pub allowed: u64,
     pub denied: u64,
+    pub refused: u64,
     pub housekeeping: u64,
     pub housekeeping_refused: u64,
 }

@@ -1,15 +1,11 @@
 //! The HTTP tier, beside the governor crate, nginx and HAProxy.
 
-pub mod ban_demo;
 mod challenge;
 mod decisions;
-pub mod demo;
 mod from_xdp;
 pub mod https;
 mod layer;
 mod servers;
-
-pub use servers::cpu_nanos;
 
 use anyhow::Result;
 

@@ -1,11 +1,11 @@
 //! Server CPU a request. Each server has one thread and a core to itself; wrk and the upstream
 //! share another.
 
-use std::fs;
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+pub use limiter_tests::cpu_nanos;
 use limiter_tests::{Background, Lab, Outcome, cpus, eventually, limiter_binary};
 
 use super::Load;
@@ -236,24 +236,6 @@ pub fn requests(wrk: &mut Command, connections: u16, url: &str, refused: bool) -
     };
     assert!(as_meant, "{url} answered otherwise:\n{output}");
     all
-}
-
-/// Of a process's threads, and its children's.
-pub fn cpu_nanos(process: u32) -> u64 {
-    let threads = fs::read_dir(format!("/proc/{process}/task")).expect("the server is running");
-    let of_thread = |thread: fs::DirEntry| {
-        let numbers = |file| -> Vec<u64> {
-            let text = fs::read_to_string(thread.path().join(file)).unwrap_or_default();
-            text.split_whitespace()
-                .filter_map(|word| word.parse().ok())
-                .collect()
-        };
-        let children = numbers("children")
-            .into_iter()
-            .map(|child| cpu_nanos(child as u32));
-        numbers("schedstat").first().unwrap_or(&0) + children.sum::<u64>()
-    };
-    threads.flatten().map(of_thread).sum()
 }
 
 pub fn refusal(load: Load) -> Result<()> {

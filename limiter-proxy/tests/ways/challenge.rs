@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
+use limiter_tests::browser::browse;
 use limiter_tests::http::Message;
-use limiter_tests::scrape::browse;
 use limiter_tests::{Redis, eventually, installed};
 use sha2::{Digest, Sha256};
 

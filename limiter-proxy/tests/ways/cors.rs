@@ -5,7 +5,8 @@ use std::{fs, thread};
 
 use axum::http::Method;
 use axum::response::Html;
-use limiter_tests::{Outcome, installed};
+use limiter_tests::browser::document;
+use limiter_tests::installed;
 
 use crate::rig::{Rig, block_on, each_way, loopback};
 
@@ -108,28 +109,13 @@ fn a_browser_uses_its_whole_plan_and_reads_the_refusal() {
         })
     });
 
-    let shown = Command::new("chromium")
-        .args([
-            "--headless",
-            "--no-sandbox",
-            "--disable-gpu",
-            "--no-first-run",
-        ])
-        .args([
-            "--disable-background-networking",
-            "--disable-component-update",
-        ])
-        .arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-        .arg(format!(
-            "--user-data-dir={}",
-            folder.path().join("profile").display()
-        ))
-        .args([
-            "--virtual-time-budget=600000",
-            "--dump-dom",
-            &format!("http://{site}/"),
-        ])
-        .succeeds();
+    let mut chromium = Command::new("chromium");
+    chromium.arg("--virtual-time-budget=600000");
+    let shown = document(
+        chromium,
+        &folder.path().join("profile"),
+        &format!("http://{site}/"),
+    );
     let expected = r#"30|"pro";r=0;t=3600|429|3600|"pro";r=0;t=3600|You have reached"#;
     assert!(shown.contains(expected), "{shown}");
 }

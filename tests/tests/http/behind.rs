@@ -4,9 +4,9 @@ use std::fs;
 use std::process::{Command, Stdio};
 
 use limiter_tests::address::Family::V4;
+use limiter_tests::browser::browse;
 use limiter_tests::examples::{self, example};
 use limiter_tests::http::{App, Connection, Daemon, Message, head};
-use limiter_tests::scrape::browse;
 use limiter_tests::{Lab, Outcome, eventually, installed};
 
 const ROOM: &str = "[[room]]\nname = 'sale'\npaths = ['/sale']\nadmit = '100/s'\nburst = 100";

@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use limiter_tests::address::Family::{self, V4};
+use limiter_tests::browser::document;
 use limiter_tests::http::Connection;
 use limiter_tests::{Flood, Lab, Outcome, PATIENCE, Packet, Tcp, eventually, installed};
 
@@ -207,28 +208,11 @@ fn host_only_wrk_urllib_and_chromium_get_a_whole_429_from_xdp() {
         .succeeds();
     assert_eq!(printed, format!("429 {REFUSAL}\n").repeat(2));
 
-    let mut chromium = lab.client.command("chromium");
-    // These tests run as root, which Chromium's sandbox refuses.
-    chromium.args([
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--no-proxy-server",
-    ]);
-    chromium.args([
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-    ]);
-    chromium.arg(format!(
-        "--user-data-dir={}",
-        lab.path("chromium").display()
-    ));
-    assert_mentions(
-        &chromium.args(["--dump-dom", &url(V4)]).succeeds(),
-        &[REFUSAL],
+    let page = document(
+        lab.client.command("chromium"),
+        &lab.path("chromium"),
+        &url(V4),
     );
+    assert_mentions(&page, &[REFUSAL]);
     assert_accepted_none(&listeners);
 }

@@ -3,12 +3,12 @@
 mod outages;
 mod requests;
 
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use limiter_http::internal::{Phase, RoomCommand, RoomReport};
+use limiter_tests::browser::{browse, document};
 use limiter_tests::http::Message;
-use limiter_tests::{Outcome, eventually, installed};
+use limiter_tests::{eventually, installed};
 use serde_json::Value;
 
 use crate::rig::{Rig, Way, block_on, each_way};
@@ -53,22 +53,6 @@ impl Person {
             state => state.to_owned(),
         }
     }
-}
-
-fn chromium(profile: &Path, url: &str) -> Command {
-    let mut command = Command::new("chromium");
-    command
-        .args([
-            "--headless",
-            "--no-sandbox",
-            "--disable-gpu",
-            "--disable-background-networking",
-        ])
-        .args(["--disable-component-update", "--no-first-run"])
-        .arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-        .arg(format!("--user-data-dir={}", profile.display()))
-        .arg(url);
-    command
 }
 
 fn ask_all<const N: usize>(rig: &Rig, people: &mut [Person; N]) -> [String; N] {
@@ -217,9 +201,9 @@ fn a_browser_sees_its_place_and_is_let_in_without_a_click() {
     let rig = Rig::new(Way::Proxy, &room("closes = 2024-10-04T18:30:00Z"));
     let profiles = tempfile::tempdir().unwrap();
     let url = format!("http://{}/buy/1", rig.address);
-    let chromium = |profile| chromium(&profiles.path().join(profile), &url);
+    let [first, second] = ["first", "second"].map(|name| profiles.path().join(name));
     Person::default().ask(&rig);
-    let page = chromium("first").arg("--dump-dom").succeeds();
+    let page = document(Command::new("chromium"), &first, &url);
     for words in [
         "number 1 in the queue",
         "wait is 4 seconds",
@@ -228,12 +212,7 @@ fn a_browser_sees_its_place_and_is_let_in_without_a_click() {
         assert!(page.contains(words), "{page}");
     }
 
-    // The debugging port keeps it open.
-    let mut staying = chromium("second");
-    let _browser = staying
-        .arg("--remote-debugging-port=0")
-        .stderr(Stdio::null())
-        .background();
+    let _browser = browse(Command::new("chromium"), &second, &url);
     eventually("it queues", || report(&rig).waiting == 2);
     rig.advance_ms(8000);
     eventually("it reloads, and is let in", || report(&rig).admitted == 2);

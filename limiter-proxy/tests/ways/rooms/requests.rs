@@ -2,10 +2,11 @@
 
 use std::io::Write;
 use std::net::TcpListener;
-use std::process::Stdio;
+use std::process::Command;
 
+use limiter_tests::browser::browse;
 use limiter_tests::http::Connection;
-use limiter_tests::{Outcome, eventually, installed};
+use limiter_tests::{eventually, installed};
 
 use super::{Person, report, room};
 use crate::rig::{Rig, Way, each_way, each_way_with};
@@ -163,11 +164,7 @@ fn a_browser_takes_a_free_seat_unseen_and_its_form_arrives() {
         }
     });
     let profile = tempfile::tempdir().unwrap();
-    let mut browser = super::chromium(profile.path(), &url);
-    let _browser = browser
-        .arg("--remote-debugging-port=0")
-        .stderr(Stdio::null())
-        .background();
+    let _browser = browse(Command::new("chromium"), profile.path(), &url);
     eventually("the form arrives", || {
         let seen = rig.app.seen();
         seen.iter()

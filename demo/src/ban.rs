@@ -6,11 +6,9 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use limiter_tests::address::Family::V4;
 use limiter_tests::http::{App, Connection, Daemon, Message};
-use limiter_tests::{Lab, cpus, eventually};
+use limiter_tests::{Lab, cpu_nanos, cpus, eventually, napi};
 
-use super::servers::cpu_nanos;
-use crate::demo::show;
-use crate::napi;
+use crate::show;
 
 const PORT: u16 = 80;
 const AT_ONCE: u64 = 20;

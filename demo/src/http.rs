@@ -41,6 +41,6 @@ pub fn run(lab: &Lab) -> Result<()> {
     println!("\nA client that waits as it is told gets in on its next try.");
     // Without --fail, curl writes the first body, and then cannot truncate /dev/null.
     curl(&format!("--fail --retry 1 {statuses}"), "/login");
-    crate::demo::show(lab, "status");
+    crate::show(lab, "status");
     Ok(())
 }

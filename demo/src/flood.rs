@@ -1,34 +1,18 @@
-//! `cargo xtask demo`: limiter at work between two throwaway namespaces.
+//! One address floods, beside a polite one.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, UdpSocket};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use limiter_tests::address::Family::V4;
 use limiter_tests::{Flood, Lab, Packet};
 
+use crate::show;
+
 const PORT: u16 = 5000;
 
-pub fn run() -> Result<()> {
-    let lab = Lab::over_veth().context("the demo needs root")?;
-    println!("Two new namespaces, a server and its callers, share one link and nothing else.");
-    flood_beside_polite_client(&lab)?;
-    show(&lab, "detach");
-    crate::auto::demo()?;
-    crate::http::demo::run(&lab)?;
-    crate::http::ban_demo::run(&lab)?;
-    println!("\nThe namespaces end with this program, so nothing is left behind.");
-    Ok(())
-}
-
-/// Runs a command on the server, as if typed.
-pub fn show(lab: &Lab, arguments: &str) {
-    println!("\n$ limiter {arguments}");
-    print!("{}", lab.limiter(arguments));
-}
-
-fn flood_beside_polite_client(lab: &Lab) -> Result<()> {
+pub fn run(lab: &Lab) -> Result<()> {
     const POLITE_PACKETS: u64 = 30;
     let (flooder, polite) = (V4.caller(66), V4.caller(7));
     let server = lab.host.udp(V4.host_port(PORT));

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::fs;
 
 use anyhow::{Context, Result};
-use limiter_tests::{Namespace, pin_to_cpu};
+
+use crate::{Namespace, pin_to_cpu};
 
 /// The id of the thread for `side`'s `eth0`. As a batch task it does not cut in on `cpu`.
 pub fn thread(side: &Namespace, cpu: usize) -> Result<i32> {
