@@ -94,9 +94,9 @@ everything() {
     rm /usr/bin/limiter
     mkdir -p /etc/systemd/system /var/lib/dpkg/updates /var/lib/dpkg/info /usr/local /var/log /run/netns
     touch /etc/machine-id
-    # The image has these libraries, though not from packages.
+    # The image has these libraries, though not from packages. The .deb must ask for no newer glibc.
     for library in libc6 libgcc-s1; do
-        printf 'Package: %s\nStatus: install ok installed\nVersion: 99\n' $library
+        printf 'Package: %s\nStatus: install ok installed\nVersion: 2.34\n' $library
         printf 'Architecture: all\nMaintainer: -\nDescription: -\n\n'
         touch /var/lib/dpkg/info/$library.list
     done >/var/lib/dpkg/status

@@ -1,7 +1,7 @@
-//! `cargo xtask bench` and `cargo xtask demo`: both build the `bench` crate and run it.
+//! `cargo xtask bench` and `cargo xtask demo`: each builds its crate and runs it.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
@@ -20,25 +20,18 @@ pub struct Options {
     arguments: Vec<String>,
 }
 
-/// `limiter` and `limiter-bench`.
-fn binaries() -> Result<(PathBuf, PathBuf)> {
-    Ok((
-        limiter_binary()?,
-        build("build --release --package=limiter-bench")?,
-    ))
-}
-
-fn command_as_root(bench: &Path, limiter: &Path) -> Command {
+fn command_as_root(program: &Path, limiter: &Path) -> Command {
     let mut command = tools::as_root();
     command
         .arg(format!("LIMITER_BINARY={}", limiter.display()))
-        .arg(bench);
+        .arg(program);
     command
 }
 
 pub fn bench(options: Options) -> Result<()> {
     tools::require(&[tools::LAB, tools::BENCHMARKS, tools::SESSIONS])?;
-    let (limiter, bench) = binaries()?;
+    let limiter = limiter_binary()?;
+    let bench = build("build --release --package=limiter-bench", "limiter-bench")?;
     fs::copy(ebpf::BENCH.compile()?, bench.with_extension("o"))?;
     if options.no_run {
         return Ok(());
@@ -53,11 +46,12 @@ pub fn bench(options: Options) -> Result<()> {
 
 pub fn demo(in_vm: bool) -> Result<()> {
     tools::require(&[tools::LAB])?;
-    let (limiter, bench) = binaries()?;
+    let limiter = limiter_binary()?;
+    let demo = build("build --package=limiter-demo", "limiter-demo")?;
     if is_root() && !in_vm {
-        return command_as_root(&bench, &limiter).arg("demo").run();
+        return command_as_root(&demo, &limiter).run();
     }
     eprintln!("running the demo in a VM, which needs no root");
-    let vm = Vm::new(Series::Linux6_1, &limiter, &[(&bench, "limiter-bench")])?;
-    vm.run("limiter-bench demo", "")
+    let vm = Vm::new(Series::Linux6_1, &limiter, &[(&demo, "limiter-demo")])?;
+    vm.run("limiter-demo", "")
 }

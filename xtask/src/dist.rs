@@ -1,4 +1,4 @@
-//! `cargo xtask dist`: a .deb and a tarball, in target/dist.
+//! `cargo xtask dist`: a .deb, a tarball and a container image's files, in target/dist.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -7,8 +7,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::process::{Run, limiter_binary};
-use crate::{root, tools};
+use crate::process::{RELEASE, Run, empty, executables, limiter_binary};
+use crate::target::{Target, cargo_for_arm};
+use crate::{container, elf, root, tools};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const UNIT: &str = "lib/systemd/system/limiter.service";
@@ -23,21 +24,50 @@ pub struct Packages {
     pub tarball: PathBuf,
 }
 
-pub fn build() -> Result<Packages> {
+#[derive(Clone, Copy)]
+struct Build<'a> {
+    target: Target,
+    limiter: &'a Path,
+    /// One that runs on this machine, to write the completions and the manual.
+    host: &'a Path,
+}
+
+pub fn run(host_only: bool) -> Result<()> {
     tools::require(&[tools::DIST])?;
-    let (limiter, folder) = (limiter_binary()?, root().join("target/dist"));
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
+    let (host, folder) = (limiter_binary()?, root().join("target/dist"));
+    empty(&folder)?;
+    for target in Target::all().filter(|it| *it == Target::Host || !host_only) {
+        let [limiter] = match target {
+            Target::Host => [host.clone()],
+            Target::Arm => executables(&mut cargo_for_arm(RELEASE)?, ["limiter"])?,
+        };
+        let Packages { deb, tarball } = build(target, &limiter, &host, &folder)?;
+        let image = folder.join(format!("image-{}", target.architecture()));
+        container::lay_out(target, &limiter, &image)?;
+        for made in [deb, tarball, image] {
+            println!("{}", made.display());
+        }
     }
+    Ok(())
+}
+
+/// Packages `limiter` in `folder`. `host` is a `limiter` that runs on this machine.
+pub fn build(target: Target, limiter: &Path, host: &Path, folder: &Path) -> Result<Packages> {
+    let build = Build {
+        target,
+        limiter,
+        host,
+    };
     Ok(Packages {
-        deb: deb(&limiter, &folder)?,
-        tarball: tarball(&limiter, &folder)?,
+        deb: deb(build, folder)?,
+        tarball: tarball(build, folder)?,
     })
 }
 
-fn deb(limiter: &Path, folder: &Path) -> Result<PathBuf> {
+fn deb(build: Build, folder: &Path) -> Result<PathBuf> {
     let tree = folder.join("deb");
-    lay_out(limiter, &tree.join("usr"), "/usr")?;
+    empty(&tree)?;
+    lay_out(build, &tree.join("usr"), "/usr")?;
     let (scripts, docs) = (tree.join("DEBIAN"), tree.join("usr/share/doc/limiter"));
     for script in ["postinst", "prerm", "postrm"] {
         write(
@@ -48,12 +78,8 @@ fn deb(limiter: &Path, folder: &Path) -> Result<PathBuf> {
     }
     fs::copy(docs.join("LICENSE-MIT"), docs.join("copyright"))?;
 
-    let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
-    // The binary needs at most the C library that it was linked against.
-    let libc = Command::new("getconf")
-        .arg("GNU_LIBC_VERSION")
-        .read()?
-        .replace("glibc ", "");
+    let architecture = build.target.architecture();
+    let libc = elf::oldest_glibc(build.target, build.limiter)?;
     let size = Command::new("du")
         .args(["-sk", "usr"])
         .current_dir(&tree)
@@ -79,10 +105,11 @@ fn deb(limiter: &Path, folder: &Path) -> Result<PathBuf> {
 }
 
 /// It unpacks into /usr/local.
-fn tarball(limiter: &Path, folder: &Path) -> Result<PathBuf> {
-    let name = format!("limiter-{VERSION}-{}-linux", std::env::consts::ARCH);
+fn tarball(build: Build, folder: &Path) -> Result<PathBuf> {
+    let name = format!("limiter-{VERSION}-{}-linux", build.target.machine());
     let (tree, tarball) = (folder.join(&name), folder.join(format!("{name}.tar.gz")));
-    lay_out(limiter, &tree, "/usr/local")?;
+    empty(&tree)?;
+    lay_out(build, &tree, "/usr/local")?;
     make_public(&tree)?;
     let mut tar = Command::new("tar");
     tar.current_dir(folder)
@@ -93,15 +120,14 @@ fn tarball(limiter: &Path, folder: &Path) -> Result<PathBuf> {
 }
 
 /// Fills `tree` with what is to be installed under `prefix`.
-fn lay_out(limiter: &Path, tree: &Path, prefix: &str) -> Result<()> {
-    write(&tree.join("bin/limiter"), fs::read(limiter)?, 0o755)?;
-    Command::new("strip").arg(tree.join("bin/limiter")).run()?;
+fn lay_out(build: Build, tree: &Path, prefix: &str) -> Result<()> {
+    stripped(build.target, build.limiter, &tree.join("bin/limiter"))?;
     let unit = read("packaging/limiter.service")?.replace("/usr/bin/", &format!("{prefix}/bin/"));
     write(&tree.join(UNIT), unit, 0o644)?;
 
     // The builder's own settings would show in the help as if they were defaults.
     let ask = || {
-        let mut command = Command::new(limiter);
+        let mut command = Command::new(build.host);
         command.env_clear();
         command
     };
@@ -133,8 +159,14 @@ fn lay_out(limiter: &Path, tree: &Path, prefix: &str) -> Result<()> {
         .run()
 }
 
+/// Copies a program, without its symbols.
+pub fn stripped(target: Target, from: &Path, to: &Path) -> Result<()> {
+    fs::create_dir_all(to.with_file_name(""))?;
+    target.tool("strip").arg("-o").args([to, from]).run()
+}
+
 /// Undoes the builder's umask.
-fn make_public(tree: &Path) -> Result<()> {
+pub fn make_public(tree: &Path) -> Result<()> {
     Command::new("chmod")
         .args(["-R", "u=rwX,go=rX"])
         .arg(tree)

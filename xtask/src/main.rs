@@ -1,14 +1,19 @@
 //! `cargo xtask`: everything a developer runs, with whatever it needs set up on the way.
 
 mod bench;
+mod container;
 mod debian;
 mod dist;
 mod ebpf;
+mod elf;
 mod gateways;
+mod guests;
+mod lint;
 mod packages;
 mod process;
 mod released;
 mod rustc_shim;
+mod target;
 mod test;
 mod toolchain;
 mod tools;
@@ -19,7 +24,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::Parser;
 
-use crate::process::{Run, cargo, limiter_binary};
+use crate::guests::{Programs, build_for_arm};
+use crate::process::limiter_binary;
 use crate::vm::Series;
 
 #[derive(Parser)]
@@ -33,7 +39,7 @@ enum Task {
     },
     /// Run rustfmt's check and clippy on every crate, the eBPF and fuzzing ones too
     Lint,
-    /// Run every test: here, and the kernel tests also in QEMU on Linux 6.1 and 6.12
+    /// Run every test: here, and the kernel tests also in QEMU on Linux 6.1 and 6.12, and on Arm
     Test(test::Options),
     /// Measure limiter beside its peers, and print each ratio with its target
     Bench(bench::Options),
@@ -43,8 +49,12 @@ enum Task {
         #[arg(long)]
         vm: bool,
     },
-    /// Build a .deb and a tarball, in target/dist
-    Dist,
+    /// Build a .deb, a tarball and a container image's files, here and for Arm, in target/dist
+    Dist {
+        /// Build only for this machine
+        #[arg(long)]
+        host_only: bool,
+    },
     /// Open a shell in QEMU, with `limiter` and `kernel-tests`
     Vm {
         #[arg(long, default_value = "6.12")]
@@ -59,46 +69,20 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::BuildEbpf { check: false } => ebpf::rewrite_object(),
         Task::BuildEbpf { check: true } => ebpf::compare_object(),
-        Task::Lint => lint(),
+        Task::Lint => lint::run(),
         Task::Test(options) => test::run(options),
         Task::Bench(options) => bench::bench(options),
         Task::Demo { vm } => bench::demo(vm),
-        Task::Dist => {
-            dist::build().map(|it| println!("{}\n{}", it.deb.display(), it.tarball.display()))
-        }
+        Task::Dist { host_only } => dist::run(host_only),
         Task::Vm { kernel, script } => {
-            let vm = test::guest(kernel, &limiter_binary()?)?;
+            let programs = match kernel {
+                Series::Arm => build_for_arm()?,
+                _ => Programs::for_host(&limiter_binary()?)?,
+            };
+            let vm = programs.guest(kernel)?;
             script.map_or_else(|| vm.shell(), |script| vm.run(&script, ""))
         }
     }
-}
-
-fn lint() -> Result<()> {
-    let cargo_in = |folder| {
-        let mut command = cargo();
-        command.current_dir(root().join(folder));
-        command
-    };
-    let bpf = [ebpf::PRODUCT, ebpf::BENCH];
-    for folder in bpf.iter().map(|it| it.folder).chain([".", "fuzz"]) {
-        cargo_in(folder).args(["fmt", "--check"]).run()?;
-    }
-    let clippy = |folder, options: &[&str]| {
-        cargo_in(folder)
-            .args(["clippy", "--all-targets"])
-            .args(options)
-            .args(["--", "--deny=warnings"])
-            .run()
-    };
-    clippy(".", &["--workspace", "--locked"])?;
-    // As an application builds the layer that has no store.
-    cargo_in(".")
-        .args(["clippy", "--package=limiter-http", "--no-default-features"])
-        .args(["--", "--deny=warnings"])
-        .run()?;
-    // Its lock file follows the product's dependencies, and its default feature takes a C++ compiler.
-    clippy("fuzz", &["--no-default-features"])?;
-    bpf.iter().try_for_each(ebpf::Crate::clippy)
 }
 
 /// The top of the checkout.

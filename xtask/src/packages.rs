@@ -1,14 +1,14 @@
 //! Installs the packages in a VM, under a real dpkg and systemd: see tests/packages.sh.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::process::{Run, cargo, which};
+use crate::process::{Run, cargo, empty, which};
+use crate::target::Target;
 use crate::vm::{Series, Vm};
-use crate::{dist, root, tools};
+use crate::{dist, root};
 
 const PROGRAMS: [&str; 8] = [
     "deb-systemd-helper",
@@ -23,15 +23,15 @@ const PROGRAMS: [&str; 8] = [
 
 const SYSTEMD: [&str; 3] = ["/systemd/systemd", "/systemd-executor", "/systemd-shutdown"];
 
-pub fn test(limiter: &Path) -> Result<()> {
-    tools::require(&[tools::PACKAGES])?;
-    let (vm, packages) = (Vm::new(Series::Linux6_1, limiter, &[])?, dist::build()?);
-    // Last, because `cargo install` moves the release binary out of the target folder.
-    let installed = cargo_install()?;
+/// `installed` is what [`cargo_install`] made.
+pub fn test(limiter: &Path, installed: &Path) -> Result<()> {
+    let folder = root().join("target/packages");
+    let packages = dist::build(Target::Host, limiter, limiter, &folder)?;
+    let vm = Vm::in_folder("packages", Series::Linux6_1, limiter, &[])?;
     let image = vm.image();
     image.add_file(&packages.deb, "/packages/limiter.deb")?;
     image.add_file(&packages.tarball, "/packages/limiter.tar.gz")?;
-    image.add_program(&installed, "/packages/limiter")?;
+    image.add_program(installed, "/packages/limiter")?;
     image.add_file(&root().join("tests/packages.sh"), "/packages/test.sh")?;
 
     for name in PROGRAMS {
@@ -48,16 +48,14 @@ pub fn test(limiter: &Path) -> Result<()> {
             image.add_file(file.as_ref(), file)?;
         }
     }
-    vm.run("/bin/sh /packages/test.sh", "")
+    vm.run("/bin/sh /packages/test.sh", "[ deb] ")
 }
 
 /// Installs from a git URL, as the README says to. The repository is a snapshot of the checkout.
-fn cargo_install() -> Result<PathBuf> {
+pub fn cargo_install() -> Result<PathBuf> {
     let folder = root().join("target/installed");
     let repository = folder.join("repository");
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
-    }
+    empty(&folder)?;
     Command::new("git")
         .args(["init", "--quiet", "--bare"])
         .arg(&repository)
@@ -76,7 +74,6 @@ fn cargo_install() -> Result<PathBuf> {
     cargo()
         .args([
             "install",
-            "--quiet",
             "--locked",
             "--target-dir=target",
             "limiter-user",

@@ -1,10 +1,12 @@
 //! Running other programs, with errors that name them.
 
-use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::thread::ScopedJoinHandle;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 pub trait Run {
     /// Runs it on this terminal, and fails unless it succeeds.
@@ -47,6 +49,19 @@ pub fn which(program: &str) -> Option<PathBuf> {
         .find(|path| path.is_file())
 }
 
+/// Makes a folder, or removes all that is in it.
+pub fn empty(folder: &Path) -> Result<()> {
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    Ok(fs::create_dir_all(folder)?)
+}
+
+/// What a thread returned. Its panic is passed on.
+pub fn joined<T>(thread: ScopedJoinHandle<T>) -> T {
+    (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 pub fn is_root() -> bool {
     Command::new("id")
         .arg("-u")
@@ -54,24 +69,45 @@ pub fn is_root() -> bool {
         .is_ok_and(|id| id == "0")
 }
 
-/// Runs a cargo command that compiles one executable, and returns that.
-pub fn build(arguments: &str) -> Result<PathBuf> {
-    let messages = cargo()
-        .args(arguments.split(' '))
-        .arg("--message-format=json-render-diagnostics")
-        .read()?;
-    let executable = |line| {
-        let message: serde_json::Value = serde_json::from_str(line).ok()?;
-        message["executable"].as_str().map(PathBuf::from)
-    };
-    let built = messages.lines().rev().find_map(executable);
-    built.with_context(|| format!("`cargo {arguments}` made no executable"))
+/// The same command, which leaves the CPU to any other that wants it.
+pub fn at_low_priority(command: &Command) -> Command {
+    let mut nice = Command::new("nice");
+    nice.arg("-n19").arg(command.get_program());
+    nice.args(command.get_args()).current_dir(crate::root());
+    nice.envs(command.get_envs().filter_map(|it| Some((it.0, it.1?))));
+    nice
 }
 
-/// The `limiter` to test and measure: a release build, unless `LIMITER_BINARY` names another.
+/// Runs a cargo command, and returns the executables of the targets with these names.
+pub fn executables<const N: usize>(cargo: &mut Command, names: [&str; N]) -> Result<[PathBuf; N]> {
+    let format = "--message-format=json-render-diagnostics";
+    let messages = cargo.arg(format).read()?;
+    let messages: Vec<Value> = messages.lines().flat_map(serde_json::from_str).collect();
+    let find = |name| {
+        let mut own = messages.iter().filter(|it| it["target"]["name"] == name);
+        let path = own.find_map(|it| it["executable"].as_str());
+        path.map(PathBuf::from)
+            .with_context(|| format!("cargo made no executable for {name}"))
+    };
+    let found: Vec<_> = names.into_iter().map(find).collect::<Result<_>>()?;
+    Ok(found.try_into().expect("one for each name"))
+}
+
+/// Runs `cargo ARGUMENTS`, and returns the executable of the target with this name.
+pub fn build(arguments: &str, name: &str) -> Result<PathBuf> {
+    let [built] = executables(cargo().args(arguments.split(' ')), [name])?;
+    Ok(built)
+}
+
+pub const RELEASE: &str = "build --release --package=limiter-user";
+
+/// What `LIMITER_BINARY` names.
+pub fn given_limiter() -> Result<Option<PathBuf>> {
+    let given = env::var_os("LIMITER_BINARY").map(fs::canonicalize);
+    given.transpose().context("LIMITER_BINARY")
+}
+
+/// The `limiter` to test and measure: a release build, unless another is given.
 pub fn limiter_binary() -> Result<PathBuf> {
-    match env::var_os("LIMITER_BINARY") {
-        Some(path) => std::fs::canonicalize(path).context("LIMITER_BINARY"),
-        None => build("build --release --package=limiter-user"),
-    }
+    given_limiter()?.map_or_else(|| build(RELEASE, "limiter"), Ok)
 }

@@ -1,5 +1,6 @@
 //! Other people's programs that the tasks need. To add one, add a line to a list.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 
@@ -8,7 +9,7 @@ use anyhow::{Result, ensure};
 use crate::process::{Run, is_root, which};
 
 /// A program, and the Debian package that has it.
-pub struct Tool(pub &'static str, &'static str);
+pub struct Tool(pub &'static str, pub &'static str);
 
 /// What the lab runs. These are also carried into the VM, with their libraries.
 pub const LAB: &[Tool] = &[
@@ -32,6 +33,9 @@ pub const TESTS: &[Tool] = &[
     // A terminal for `top`.
     Tool("tmux", "tmux"),
     Tool("chromium", "chromium"),
+    // Build and run the container image.
+    Tool("buildah", "buildah"),
+    Tool("crun", "crun"),
     Tool("caddy", "caddy"),
     Tool("dnsmasq", "dnsmasq-base"),
     Tool("haproxy", "haproxy"),
@@ -67,7 +71,21 @@ pub const BENCHMARKS: &[Tool] = &[
     Tool("wrk", "wrk"),
 ];
 
-pub const DIST: &[Tool] = &[Tool("dpkg-deb", "dpkg"), Tool("strip", "binutils")];
+pub const DIST: &[Tool] = &[
+    Tool("dpkg-deb", "dpkg"),
+    Tool("strip", "binutils"),
+    Tool("update-ca-certificates", "ca-certificates"),
+];
+
+pub const ARM_COMPILER: &[Tool] = &[
+    Tool("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
+    Tool(
+        "/usr/aarch64-linux-gnu/lib/libc.so",
+        "libc6-dev-arm64-cross",
+    ),
+];
+
+pub const ARM_VM: &[Tool] = &[Tool("qemu-system-aarch64", "qemu-system-arm")];
 
 /// What installs and runs the packages in the VM.
 pub const PACKAGES: &[Tool] = &[
@@ -98,15 +116,17 @@ const SERVICES: [(&str, &str); 8] = [
 pub fn require(lists: &[&[Tool]]) -> Result<()> {
     let tools = lists.iter().copied().flatten();
     let missing = tools.filter(|tool| which(tool.0).is_none());
-    let (programs, packages): (Vec<_>, Vec<_>) = missing.map(|tool| (tool.0, tool.1)).unzip();
+    let (programs, packages): (BTreeSet<_>, BTreeSet<_>) =
+        missing.map(|tool| (tool.0, tool.1)).unzip();
     if programs.is_empty() {
         return Ok(());
     }
     ensure!(
         which("apt-get").is_some(),
         "these programs are missing, and there is no apt-get to install them: {}",
-        programs.join(", ")
+        Vec::from_iter(programs).join(", ")
     );
+    let packages = Vec::from_iter(packages);
     eprintln!("installing with apt-get: {}", packages.join(" "));
     update_package_lists()?;
     apt_get()
@@ -126,6 +146,18 @@ fn turn_off_services(packages: &[&str]) -> Result<()> {
     eprintln!("turning off their services: {}", units.join(" "));
     let disable = ["systemctl", "disable", "--now"];
     as_root().args(disable).args(units).run()
+}
+
+pub fn from_conda_forge(package: &str, prefix: &Path) -> Result<()> {
+    eprintln!(
+        "installing {package} from conda-forge in {}",
+        prefix.display()
+    );
+    Command::new("micromamba")
+        .args(["create", "--yes", "--quiet", "--channel=conda-forge"])
+        .args([package, "--prefix"])
+        .arg(prefix)
+        .run()
 }
 
 pub fn update_package_lists() -> Result<()> {

@@ -130,6 +130,15 @@ impl Pins {
         if is_bpf(existing) {
             return Ok(false);
         }
+        // The parent of a container's command is outside its PID namespace.
+        let above = folder.parent().unwrap_or(&folder).display();
+        ensure!(
+            parent_id() != 0,
+            hint!(
+                "this container lacks the host's BPF file system, so the protection would end with it",
+                "run it with --volume {USUAL_MOUNT}:{above}"
+            )
+        );
         let folder = folder.display();
         ensure!(
             existing == Path::new(USUAL_MOUNT),

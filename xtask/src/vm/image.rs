@@ -1,4 +1,4 @@
-//! The guest's file system: an initramfs with programs of this machine, and kernel modules.
+//! The guest's file system: an initramfs with a few programs, and kernel modules.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 
 use super::kernel::{Kernel, Series};
+use crate::debian::{self, ArmApt};
 use crate::process::{Run, which};
 use crate::tools;
 
@@ -56,28 +57,53 @@ const MODULES: &[&str] = &[
 /// Only the full kernel has these as modules.
 const NIC_MODULES: &[&str] = &["crc32c_generic", "e1000e", "ext4", "vmxnet3"];
 
+fn installed(name: &str) -> Result<PathBuf> {
+    which(name).with_context(|| format!("{name} is missing"))
+}
+
 pub struct Image {
     folder: PathBuf,
+    /// It cannot run this machine's programs, so it has whole packages, with all their libraries.
+    is_arm: bool,
 }
 
 impl Image {
     /// A shell, the lab's tools and the modules, staged in `folder`.
     pub fn stage(folder: PathBuf, kernel: &Kernel) -> Result<Self> {
-        let image = Self { folder };
+        let is_arm = kernel.series == Series::Arm;
+        let image = Self { folder, is_arm };
         for empty in ["dev", "etc", "mnt/disk", "proc", "run", "sys", "tmp", "var"] {
             fs::create_dir_all(image.inside(empty))?;
         }
-        let installed = |name| which(name).with_context(|| format!("{name} is missing"));
-        image.add_program(&installed("busybox")?, "/bin/busybox")?;
-        image.add_program(&installed("modprobe")?, "/sbin/modprobe")?;
-        // Not busybox's shell, which prefers its own `ip` and `tc` to the real ones.
-        image.add_program(Path::new("/bin/sh"), "/bin/sh")?;
-        for tool in tools::LAB {
-            image.add_program(&installed(tool.0)?, &format!("/usr/bin/{}", tool.0))?;
+        match is_arm {
+            true => image.add_arm_tools()?,
+            false => image.add_tools()?,
         }
         symlink("/proc/mounts", image.inside("etc/mtab"))?;
         image.add_modules(kernel, &installed("modprobe")?)?;
         Ok(image)
+    }
+
+    fn add_tools(&self) -> Result<()> {
+        self.add_program(&installed("busybox")?, "/bin/busybox")?;
+        self.add_program(&installed("modprobe")?, "/sbin/modprobe")?;
+        // Not busybox's shell, which prefers its own `ip` and `tc` to the real ones.
+        self.add_program(Path::new("/bin/sh"), "/bin/sh")?;
+        for tool in tools::LAB {
+            self.add_program(&installed(tool.0)?, &format!("/usr/bin/{}", tool.0))?;
+        }
+        Ok(())
+    }
+
+    fn add_arm_tools(&self) -> Result<()> {
+        let mut names = vec!["busybox-static", "dash", "kmod", "libgcc-s1"];
+        names.extend(tools::LAB.iter().map(|tool| tool.1));
+        let cache = crate::cache("arm-tools");
+        let fetch = || ArmApt::updated()?.download_with_dependencies(&names, &cache);
+        let trim = |files: &Path| Ok(fs::remove_dir_all(files.join("usr/share"))?);
+        let files = debian::unpacked(&cache, fetch, trim)?.join(".");
+        let mut copy = Command::new("cp");
+        copy.arg("-a").args([&files, &self.folder]).run()
     }
 
     fn inside(&self, path: impl AsRef<Path>) -> PathBuf {
@@ -97,6 +123,9 @@ impl Image {
     /// Adds a program, and the shared libraries that it loads.
     pub fn add_program(&self, from: &Path, to: &str) -> Result<()> {
         self.add_file(from, to)?;
+        if self.is_arm {
+            return Ok(());
+        }
         // ldd fails on a static program, and then lists nothing.
         let listing = Command::new("ldd").arg(from).output()?.stdout;
         String::from_utf8(listing)?

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::debian;
+use crate::debian::{self, ArmApt};
 use crate::process::{Run, which};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -19,6 +19,8 @@ pub enum Series {
     Linux6_12,
     /// Linux 6.12 with all of Debian's drivers, and with vmxnet3 and e1000e cards
     Nics,
+    /// Linux 6.1 for arm64
+    Arm,
 }
 
 impl Series {
@@ -27,6 +29,7 @@ impl Series {
             Self::Linux6_1 => "6.1",
             Self::Linux6_12 => "6.12",
             Self::Nics => "nics",
+            Self::Arm => "arm",
         }
     }
 }
@@ -49,7 +52,18 @@ impl Kernel {
                 .arg(release_in(files)?)
                 .run()
         };
-        let folder = debian::unpacked(&cache, || newest(series, &cache), index_modules)?;
+        let fetch = || {
+            if series != Series::Arm {
+                let name = || newest(series, Command::new("apt-cache"), &cache);
+                return debian::download(&cache, name);
+            }
+            let apt = ArmApt::updated()?;
+            apt.download(
+                &[&newest(series, apt.command("apt-cache"), &cache)?],
+                &cache,
+            )
+        };
+        let folder = debian::unpacked(&cache, fetch, index_modules)?;
         let release = release_in(&folder)?;
         Ok(Self {
             series,
@@ -70,17 +84,17 @@ fn release_in(folder: &Path) -> Result<String> {
 }
 
 /// The name of the series' current package.
-fn newest(series: Series, cache: &Path) -> Result<String> {
+fn newest(series: Series, mut apt_cache: Command, cache: &Path) -> Result<String> {
     let (name, flavour) = match series {
         Series::Nics => ("6.12", "amd64"),
+        Series::Arm => ("6.1", "cloud-arm64"),
         series => (series.name(), "cloud-amd64"),
     };
     // Debian's meta-packages depend on the current build of each series.
-    let mut query = Command::new("apt-cache");
-    query
+    apt_cache
         .arg("depends")
         .args(["", "-6.12"].map(|it| format!("linux-image{it}-{flavour}")));
-    let answer = query.read().unwrap_or_default();
+    let answer = apt_cache.read().unwrap_or_default();
     let prefix = format!("linux-image-{name}.");
     let package = answer.split_whitespace().find(|it| it.starts_with(&prefix));
     package.map(str::to_owned).with_context(|| {

@@ -13,13 +13,15 @@ use anyhow::{Context, Result, ensure};
 use self::image::Image;
 use self::kernel::Kernel;
 pub use self::kernel::Series;
-use crate::process::Run;
+use crate::process::{Run, empty};
 use crate::{root, tools};
 
 /// Each lab that is alive takes one pair.
 const VIRTIO_PAIRS: usize = 4;
 /// The cards of [`Series::Nics`], two pairs of each. QEMU and Linux call them the same.
 pub const NICS: [&str; 2] = ["vmxnet3", "e1000e"];
+/// One thread for both CPUs, so that two guests side by side need only two cores.
+const EMULATION: &str = "tcg,thread=single";
 const TIME_LIMIT: &str = "2h";
 const SUCCESS: &str = "the guest's script succeeded";
 const FAILURE: &str = "the guest's script failed";
@@ -31,7 +33,7 @@ pub struct Crashed;
 
 const BOOT: &str = r#"#!/bin/sh
 /bin/busybox --install -s /bin
-export PATH=/usr/bin:/sbin:/bin RUST_BACKTRACE=0 LIMITER_BINARY=/usr/bin/limiter
+export PATH=/usr/bin:/usr/sbin:/sbin:/bin RUST_BACKTRACE=0 LIMITER_BINARY=/usr/bin/limiter
 mount -t devtmpfs dev /dev
 mount -t proc proc /proc
 mount -t sysfs sys /sys
@@ -62,12 +64,23 @@ pub struct Vm {
 impl Vm {
     /// A guest with `limiter`, and with `programs` under their given names in `/usr/bin`.
     pub fn new(series: Series, limiter: &Path, programs: &[(&Path, &str)]) -> Result<Self> {
-        tools::require(&[tools::LAB, tools::VM])?;
-        let kernel = Kernel::fetch(series)?;
-        let folder = root().join("target/vm").join(series.name());
-        if folder.exists() {
-            fs::remove_dir_all(&folder)?;
+        Self::in_folder(series.name(), series, limiter, programs)
+    }
+
+    /// The same, in a folder by this name. Guests that run at once each need their own.
+    pub fn in_folder(
+        name: &str,
+        series: Series,
+        limiter: &Path,
+        programs: &[(&Path, &str)],
+    ) -> Result<Self> {
+        match series {
+            Series::Arm => tools::require(&[tools::VM, tools::ARM_VM])?,
+            _ => tools::require(&[tools::VM, tools::LAB])?,
         }
+        let kernel = Kernel::fetch(series)?;
+        let folder = root().join("target/vm").join(name);
+        empty(&folder)?;
         let image = Image::stage(folder.join("root"), &kernel)?;
         for (program, name) in [(limiter, "limiter")].iter().chain(programs) {
             image.add_program(program, &format!("/usr/bin/{name}"))?;
@@ -141,23 +154,31 @@ impl Vm {
     }
 
     fn qemu(&self, init: &str) -> Result<Command> {
-        let mut qemu = Command::new("qemu-system-x86_64");
+        let (mut qemu, accelerator, options);
+        if self.kernel.series == Series::Arm {
+            qemu = Command::new("qemu-system-aarch64");
+            // The core of AWS's Graviton 2 and of Ampere's Altra.
+            qemu.args(["-machine", "virt", "-cpu", "neoverse-n1"]);
+            (accelerator, options) = (EMULATION, "console=ttyAMA0");
+        } else {
+            qemu = Command::new("qemu-system-x86_64");
+            // A starved guest fails the timer check, and measures its TSC's speed so wrongly that
+            // by that clock its time can run fifty times too fast.
+            options = "console=ttyS0 no_timer_check tsc=unstable";
+            accelerator = if has_kvm() { "kvm" } else { EMULATION };
+        }
         qemu.args(["-nodefaults", "-no-reboot", "-display", "none"])
-            .args(["-smp", "2", "-m", "3G", "-accel", accelerator()])
+            .args(["-smp", "2", "-m", "3G", "-accel", accelerator])
             .arg("-kernel")
             .arg(self.kernel.image())
             .arg("-initrd")
             .arg(self.image.pack(init)?)
-            // A starved guest fails the timer check, and measures its TSC's speed so wrongly that
-            // by that clock its time can run fifty times too fast.
-            .args([
-                "-append",
-                "console=ttyS0 loglevel=1 panic=-1 oops=panic no_timer_check tsc=unstable",
-            ])
+            .arg("-append")
+            .arg(format!("{options} loglevel=1 panic=-1 oops=panic"))
             .arg("-drive")
             .arg(format!("file={},format=raw,if=virtio", self.disk.display()));
         let cards = match self.kernel.series {
-            Series::Linux6_1 => vec![],
+            Series::Linux6_1 | Series::Arm => vec![],
             // With VLAN control, the card drops the tags that the guest has no device for.
             Series::Linux6_12 => vec!["virtio-net-pci,ctrl_vlan=off"; 2 * VIRTIO_PAIRS],
             Series::Nics => NICS.iter().flat_map(|card| [*card; 4]).collect(),
@@ -171,14 +192,9 @@ impl Vm {
     }
 }
 
-fn accelerator() -> &'static str {
+fn has_kvm() -> bool {
     // Some machines have /dev/kvm without the CPU feature that makes it work.
     let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let capable = cpu.split_whitespace().any(|it| it == "vmx" || it == "svm");
-    if capable && File::options().write(true).open("/dev/kvm").is_ok() {
-        "kvm"
-    } else {
-        // One thread for both CPUs, so that two guests side by side need only two cores.
-        "tcg,thread=single"
-    }
+    capable && File::options().write(true).open("/dev/kvm").is_ok()
 }
