@@ -13,7 +13,6 @@ mod store;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
-use limiter_tests::napi;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]

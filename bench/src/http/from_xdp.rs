@@ -2,11 +2,10 @@
 
 use anyhow::Result;
 use limiter_tests::address::Family::V4;
-use limiter_tests::{Namespace, pin_to_cpu};
+use limiter_tests::{Namespace, cpu_nanos, napi, pin_to_cpu};
 
 use super::Load;
-use super::servers::{BROWSER, Rig, cpu_nanos, requests};
-use crate::napi;
+use super::servers::{BROWSER, Rig, requests};
 use crate::programs::Programs;
 use crate::report::{self, Target};
 

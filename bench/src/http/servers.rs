@@ -5,8 +5,7 @@ use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-pub use limiter_tests::cpu_nanos;
-use limiter_tests::{Background, Lab, Outcome, cpus, eventually, limiter_binary};
+use limiter_tests::{Background, Lab, Outcome, cpu_nanos, cpus, eventually, limiter_binary};
 
 use super::Load;
 use crate::report::{self, Target};

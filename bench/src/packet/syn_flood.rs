@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use limiter_tests::address::Family::V4;
-use limiter_tests::{Flood, Lab, Packet, Tcp, cpus};
+use limiter_tests::{Flood, Lab, Packet, Tcp, cpus, napi};
 use socket2::{Domain, Socket, Type};
 
 use super::wire::Receiver;
 use super::{lab, protected};
-use crate::napi;
 use crate::report::{self, Target};
 
 const PORT: u16 = 80;

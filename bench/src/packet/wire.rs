@@ -6,11 +6,10 @@ use std::{fs, thread};
 
 use anyhow::Result;
 use limiter_tests::address::Family::V4;
-use limiter_tests::{Flood, Lab, Namespace, Packet, cpus, pin_to_cpu};
+use limiter_tests::{Flood, Lab, Namespace, Packet, cpus, napi, pin_to_cpu};
 
 use super::terms::{BURST, CALLERS, RATE};
 use super::{lab, nftables, protected, rule};
-use crate::napi;
 use crate::programs::Programs;
 use crate::report::{self, Target};
 

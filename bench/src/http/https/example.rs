@@ -29,8 +29,6 @@ impl Site {
     /// `read` gives a file of `examples/`.
     fn start(load: Load, read: impl Fn(&str) -> String) -> Result<Self> {
         let rig = Rig::new(load)?;
-        // The example's socket is made in this namespace's own /run.
-        rig.lab.host.sh("mount -t tmpfs tmpfs /run");
         let nginx = rig.nginx_with(rig.server_cpu, 80, &read("nginx/limiter.conf"));
         let limiter = rig.run_limiter(80, &(read("decide.toml") + RULES));
         let upstream = rig.upstream();

@@ -8,14 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use limiter_tests::address::Family::V4;
-use limiter_tests::{Namespace, pin_to_cpu};
+use limiter_tests::{Namespace, cpu_nanos, napi, pin_to_cpu};
 
 use super::client::Client;
 use super::compare;
 use super::kept::WINDOW;
 use crate::http::Load;
-use crate::http::servers::{Rig, Server, cpu_nanos};
-use crate::napi;
+use crate::http::servers::{Rig, Server};
 use crate::report::{self, Target};
 
 const THREADS: usize = 16;

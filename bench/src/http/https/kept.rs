@@ -4,11 +4,11 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::Duration;
 
-use limiter_tests::Outcome;
+use limiter_tests::{Outcome, cpu_nanos};
 
 use super::compare;
 use crate::http::Load;
-use crate::http::servers::{BROWSER, Rig, Server, cpu_nanos};
+use crate::http::servers::{BROWSER, Rig, Server};
 use crate::report::{self, Target};
 
 pub const WINDOW: Duration = Duration::from_millis(500);
