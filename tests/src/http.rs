@@ -36,7 +36,7 @@ impl Message {
     }
 }
 
-pub struct Connection(pub BufReader<TcpStream>);
+pub struct Connection<S = TcpStream>(pub BufReader<S>);
 
 impl Connection {
     pub fn to(address: impl Into<SocketAddr>) -> Self {
@@ -48,7 +48,9 @@ impl Connection {
         stream.set_nodelay(true).expect("no delay");
         Self(BufReader::new(stream))
     }
+}
 
+impl<S: Read + Write> Connection<S> {
     /// Sends `text` as it is.
     pub fn send(&mut self, text: &str) -> &mut Self {
         self.0

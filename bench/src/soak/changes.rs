@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 use limiter_tests::http::{Connection, Daemon};
 use limiter_tests::{Lab, Redis};
 
+use super::dialer::Dialer;
 use super::{floods, requests};
 
 const METRICS: u16 = 9429;
@@ -36,6 +37,7 @@ impl Change {
 
 pub struct Setup<'a> {
     pub lab: &'a Lab,
+    pub dialer: &'a Dialer,
     pub store: Redis,
     pub daemon: Daemon,
 }
@@ -45,13 +47,13 @@ impl Setup<'_> {
         let lab = self.lab;
         match change {
             Change::Apply => {
-                write_policy(lab, &self.store);
+                write_policy(lab, &self.store, self.dialer);
                 lab.limiter("apply");
             }
             Change::ListFile => write_list(lab),
             Change::StopStore => self.store.stop(),
             Change::Hangup => {
-                write_policy(lab, &self.store);
+                write_policy(lab, &self.store, self.dialer);
                 self.daemon.process.signal("HUP");
             }
             Change::StartStore => self.store.restart(),
@@ -73,7 +75,7 @@ pub fn scrape() -> String {
 }
 
 /// A changed rule's counters start again, so only two rules that nobody adds up differ each time.
-pub fn write_policy(lab: &Lab, store: &Redis) {
+pub fn write_policy(lab: &Lab, store: &Redis, dialer: &Dialer) {
     let (url, burst) = (store.url(), fastrand::u32(1000..1_000_000));
     let policy = format!(
         "interfaces = ['eth0']
@@ -92,7 +94,7 @@ pub fn write_policy(lab: &Lab, store: &Redis) {
         callers = 1000
         rate = '1000000/s'
         burst = {burst}",
-        requests::policy(),
+        requests::policy(dialer),
         floods::policy(),
     );
     replace(lab, "limiter.toml", &policy);

@@ -2,6 +2,7 @@
 //! change beneath them. It fails unless memory and descriptors stay flat and every counter adds up.
 
 mod changes;
+mod dialer;
 mod floods;
 mod footprint;
 mod requests;
@@ -13,6 +14,7 @@ use limiter_tests::http::Daemon;
 use limiter_tests::{Lab, Redis, eventually};
 
 use self::changes::{Change, Setup};
+use self::dialer::Dialer;
 use self::floods::Floods;
 use self::footprint::Footprints;
 use self::requests::Requests;
@@ -26,6 +28,9 @@ pub struct Options {
     /// How long it lasts. The first third is the warm-up
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(2..=1440))]
     minutes: u64,
+    /// The proxy terminates TLS
+    #[arg(long)]
+    tls: bool,
 }
 
 /// Two counts that must be equal: the traffic's own, and the one that it is checked against.
@@ -53,23 +58,25 @@ impl Sum {
     }
 }
 
-pub fn run(Options { minutes }: Options) -> Result<()> {
+pub fn run(Options { minutes, tls }: Options) -> Result<()> {
     let lab = Lab::over_veth().context("the soak needs root")?;
     // So that the store starts, and starts again, on the host's loopback.
     lab.host.enter();
     let store = Redis::start("").context("the soak needs redis-server")?;
-    changes::write_policy(&lab, &store);
+    let dialer = Dialer::new(&lab, tls);
+    changes::write_policy(&lab, &store, &dialer);
     changes::write_list(&lab);
     let daemon = Daemon::start(&mut lab.command("run"));
     let mut setup = Setup {
         lab: &lab,
+        dialer: &dialer,
         store,
         daemon,
     };
 
     println!("Soaking for {minutes} minutes.");
     let end = Instant::now() + Duration::from_secs(60 * minutes);
-    let (requests, mut floods) = (Requests::start(&lab, end), Floods::new(&lab));
+    let (requests, mut floods) = (Requests::start(&lab, &dialer, end), Floods::new(&lab));
     let (mut footprints, mut rounds) = (Footprints::default(), 0);
     while Instant::now() < end {
         floods.during(|| {
@@ -86,6 +93,10 @@ pub fn run(Options { minutes }: Options) -> Result<()> {
     }
     let mut sums = requests.finish(&lab);
     sums.extend(floods.finish());
+    // One that had leaked would be renewed for ever.
+    eventually("no lease is left", || {
+        setup.store.ask("KEYS *leases*").trim().is_empty()
+    });
     eventually("the daemon has followed every change", || {
         lab.is_as_written()
     });

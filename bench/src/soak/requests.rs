@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use limiter_tests::Lab;
 use limiter_tests::address::Family::V4;
-use limiter_tests::http::{Connection, head, serve};
+use limiter_tests::http::{head, serve};
 
 use super::Sum;
+use super::dialer::{Dialer, PROXY};
 
-const PROXY: u16 = 80;
 const DECIDE: u16 = 8429;
 /// Between one client's requests.
 const GAP: Duration = Duration::from_millis(8);
@@ -27,7 +27,7 @@ struct Client {
     keys: &'static str,
 }
 
-const CLIENTS: [Client; 4] = [
+const CLIENTS: [Client; 6] = [
     Client {
         name: "kept-by-address",
         port: PROXY,
@@ -47,6 +47,18 @@ const CLIENTS: [Client; 4] = [
         keys: "per = 'header:x-api-key'\nburst = 5",
     },
     Client {
+        name: "leased",
+        port: PROXY,
+        keeps_connection: true,
+        keys: "per = 'header:x-api-key'\nburst = 5\nconcurrent = 1\ncost_header = 'x-cost'",
+    },
+    Client {
+        name: "challenged",
+        port: PROXY,
+        keeps_connection: true,
+        keys: "per = 'subnet'\nburst = 5\naction = 'challenge'\ndifficulty = 1\npass_for = '1min'",
+    },
+    Client {
         name: "decided",
         port: DECIDE,
         keeps_connection: true,
@@ -55,7 +67,7 @@ const CLIENTS: [Client; 4] = [
 ];
 
 /// The tables are small, so that the warm-up fills them.
-pub fn policy() -> String {
+pub fn policy(dialer: &Dialer) -> String {
     let rule = |Client { name, keys, .. }| {
         format!(
             "[[http]]\nname = '{name}'\npaths = ['/{name}']\nrate = '5/min'\ncallers = 1000\n{keys}\n"
@@ -64,10 +76,18 @@ pub fn policy() -> String {
     let (client, proxy, decide) = (V4.client(), V4.host_port(PROXY), V4.host_port(DECIDE));
     format!(
         "trusted_proxies = ['{client}']
-        proxy = {{ listen = '{proxy}', upstream = 'http://127.0.0.1:3000' }}
         decide = {{ listen = '{decide}' }}
         shed = {{ max_in_flight = 1000 }}
+        [proxy]
+        listen = '{proxy}'
+        upstream = 'http://127.0.0.1:3000'
+        {}
+        [[http]]
+        name = 'abandoned'
+        paths = ['/abandoned']
+        concurrent = 2
         {}",
+        dialer.settings(),
         CLIENTS.map(rule).concat()
     )
 }
@@ -81,14 +101,17 @@ struct Answers {
 
 impl Client {
     /// Half of its requests are from a few callers far over their limits, and half from new ones.
-    fn run(self, end: Instant) -> Answers {
+    /// The few share a cookie, and guess at a challenge's solution.
+    fn run(self, dialer: &Dialer, end: Instant) -> Answers {
+        let mut cookie = String::new();
         let (mut answers, mut kept) = (Answers::default(), None);
         let request = match self.port {
             DECIDE => "GET /check".to_owned(),
             _ => format!("GET /{}", self.name),
         };
         while Instant::now() < end {
-            let caller = match fastrand::bool() {
+            let is_regular = fastrand::bool();
+            let caller = match is_regular {
                 true => V4.caller(fastrand::u8(..10)),
                 false => V4.spoofed(),
             };
@@ -96,9 +119,18 @@ impl Client {
                 &*format!("X-Forwarded-For: {caller}"),
                 &format!("X-Forwarded-Uri: /{}", self.name),
                 &format!("X-Api-Key: key-{caller}"),
+                &format!("Cookie: {}", if is_regular { &cookie } else { "" }),
+                "Accept: text/html",
             ];
-            let connection = kept.get_or_insert_with(|| Connection::to(V4.host_port(self.port)));
-            match connection.ask(&request, &headers).status() {
+            let connection = kept.get_or_insert_with(|| dialer.connect(self.port));
+            let response = connection.ask(&request, &headers);
+            if is_regular && let Some((given, _)) = response.header("set-cookie").split_once(';') {
+                cookie = match response.status() {
+                    200 => given.to_owned(),
+                    _ => format!("{given}.{}", fastrand::u8(..)),
+                };
+            }
+            match response.status() {
                 200 => answers.admitted += 1,
                 429 => answers.refused += 1,
                 _ => answers.other += 1,
@@ -111,11 +143,11 @@ impl Client {
 }
 
 /// Leaves in the middle of a head, or before the answer. No count depends on these.
-fn leave_early(end: Instant) {
+fn leave_early(dialer: &Dialer, end: Instant) {
     let request = head("GET /abandoned", &[]);
     while Instant::now() < end {
         let length = request.len() - fastrand::usize(..2) * 10;
-        Connection::to(V4.host_port(PROXY)).send(&request[..length]);
+        dialer.connect(PROXY).send(&request[..length]);
         sleep(10 * GAP);
     }
 }
@@ -128,18 +160,18 @@ pub struct Requests {
 
 impl Requests {
     /// Starts the application, and clients that stop at `end`.
-    pub fn start(lab: &Lab, end: Instant) -> Self {
+    pub fn start(lab: &Lab, dialer: &Dialer, end: Instant) -> Self {
         let served = Arc::<AtomicU64>::default();
         let count = Arc::clone(&served);
         serve(lab.host.listen(([127, 0, 0, 1], 3000)), move |request| {
             count.fetch_add((!request.first_line.contains("/abandoned")).into(), Relaxed);
             200
         });
-        let side = lab.client.clone();
-        let leaver = thread::spawn(move || side.run(|| leave_early(end)));
+        let (side, own) = (lab.client.clone(), dialer.clone());
+        let leaver = thread::spawn(move || side.run(|| leave_early(&own, end)));
         let clients = CLIENTS.map(|client| {
-            let side = lab.client.clone();
-            thread::spawn(move || side.run(|| client.run(end)))
+            let (side, own) = (lab.client.clone(), dialer.clone());
+            thread::spawn(move || side.run(|| client.run(&own, end)))
         });
         Self {
             clients,
