@@ -6,12 +6,16 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST, HeaderName};
 use http::{HeaderValue, Response, StatusCode};
+use limiter_policy::http::MAX_SETTLED_COST;
+use limiter_policy::text::format_count;
 use smallvec::SmallVec;
 
 use crate::headers::X_FORWARDED_HOST;
 use crate::state::Shared;
 use crate::wiring::Mistake;
-use limiter_http::internal::{Deployment, Format, Notice, RequestView, Trust, X_FORWARDED_FOR};
+use limiter_http::internal::{
+    Cost, Deployment, Format, Notice, RequestView, Trust, X_FORWARDED_FOR,
+};
 
 static X_FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
 static X_FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
@@ -31,7 +35,21 @@ static NO_URI: LazyLock<Notice> = LazyLock::new(|| {
     Notice::new(StatusCode::INTERNAL_SERVER_ERROR, sentence)
 });
 
+static BAD_COST: LazyLock<Notice> = LazyLock::new(|| {
+    let most = format_count(MAX_SETTLED_COST);
+    let sentence = format!("A cost is a whole number from 0 to {most}, as in /spend/30.");
+    Notice::new(StatusCode::BAD_REQUEST, sentence)
+});
+
+static UNTRUSTED_COST: LazyLock<Notice> = LazyLock::new(|| {
+    let sentence = "Only an address in limiter's trusted_proxies may name a cost.";
+    Notice::new(StatusCode::FORBIDDEN, sentence)
+});
+
 const CHECK: &[u8] = b"/check";
+/// A cost follows it. Gateways pass on a client's headers and query, and Envoy its path after
+/// [`CHECK`], so none of those may name one.
+const SPEND: &[u8] = b"/spend/";
 
 /// How a gateway describes a request, and what it takes for a refusal.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +82,7 @@ struct ForwardedRequest<'a, Q> {
     client: IpAddr,
     method: &'a [u8],
     target: &'a [u8],
+    cost: Option<Cost>,
 }
 
 /// The last line is the gateway's own, if it added to any that the client sent.
@@ -109,6 +128,7 @@ impl<'a, Q: RequestView> ForwardedRequest<'a, Q> {
             client,
             method,
             target,
+            cost: None,
         })
     }
 }
@@ -143,14 +163,28 @@ impl<Q: RequestView> RequestView for ForwardedRequest<'_, Q> {
     fn header(&self, name: &HeaderName) -> impl Iterator<Item = &[u8]> {
         self.subrequest.header(name)
     }
+
+    fn cost(&self) -> Option<Cost> {
+        self.cost
+    }
+}
+
+fn named_cost(text: &[u8], is_trusted: bool) -> Result<Cost, &'static Notice> {
+    let cost = str::from_utf8(text).ok().and_then(|it| it.parse().ok());
+    match cost {
+        _ if !is_trusted => Err(&UNTRUSTED_COST),
+        Some(cost @ ..=MAX_SETTLED_COST) => Ok(Cost(cost)),
+        _ => Err(&BAD_COST),
+    }
 }
 
 /// `subrequest` is the gateway's own request.
 pub async fn answer(shared: &Shared, subrequest: &impl RequestView) -> Response<Bytes> {
     let path = subrequest.target().split(|&byte| byte == b'?').next();
     let path = path.unwrap_or_default();
-    let protocol = match Protocol::of(path, subrequest) {
-        Some(protocol) => protocol,
+    let (protocol, cost) = match Protocol::of(path, subrequest) {
+        Some(protocol) => (protocol, None),
+        None if path.starts_with(SPEND) => (Protocol::ForwardAuth, path.strip_prefix(SPEND)),
         None if path == b"/healthz" => return Response::default(),
         None => return UNKNOWN.response(Format::Text, None),
     };
@@ -158,9 +192,15 @@ pub async fn answer(shared: &Shared, subrequest: &impl RequestView) -> Response<
     let pipeline = limiter.owned_pipeline();
     let note = |mistake| shared.wiring.note(mistake, limiter.clock());
     let trust = pipeline.engine().trust();
-    let Some(request) = ForwardedRequest::new(subrequest, protocol, trust, note) else {
+    let Some(mut request) = ForwardedRequest::new(subrequest, protocol, trust, note) else {
         return NO_URI.response(Format::Text, None);
     };
+    if let Some(text) = cost {
+        match named_cost(text, trust.trusts(subrequest.socket_peer())) {
+            Ok(cost) => request.cost = Some(cost),
+            Err(notice) => return notice.response(Format::Text, None),
+        }
+    }
     let mut permit = pipeline.run(&request, Deployment::ForwardAuth).await;
     match permit.refusal(&request) {
         Some(refusal) => match protocol {
