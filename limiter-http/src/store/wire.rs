@@ -3,11 +3,12 @@
 //!
 //! ```text
 //! keys:   each counter, once | the sorted set of debts | the hash of old key names
-//! args:   batch | how many shards the debts are divided among
-//! batch:  time (0 for the store's) | spare seconds | claim…
-//! claim:  key's index (u32) | algorithm (u8) | op (u8) | enforced (u8) | last of its op (u8)
+//! args:   batch | the terms of its claims, each once
+//! batch:  time (0 for the store's) | spare seconds | most debts | claim…
+//! claim:  key's index (u32) | offset of its terms (u32), both counted from one
+//! terms:  algorithm (u8) | time | op (u8) | enforced (u8) | last of its op (u8)
 //!         | its key can be made up (u8) | old digest (u32) | most overdraft (u32)
-//!         | cost (-1 if it never fits) | limit | time | if an adjustment, when it was charged
+//!         | cost (-1 if it never fits) | limit | when it was charged, for an adjustment
 //! reply:  time | for each claim: wait (-1 for never) | used | renews in
 //! ```
 //!
@@ -32,6 +33,9 @@ const MICROSECOND: f64 = Ticks::from_nanos(1000).0 as f64;
 const SPARE_SECONDS: f64 = 5.0;
 /// A manual clock stands still while the store's own expires keys.
 const SPARE_SECONDS_BY_HAND: f64 = 86_400.0;
+/// In a whole namespace.
+const MAX_DEBTS: f64 = 100_000.0;
+const TERMS_BYTES: usize = 45;
 
 /// One rule, as the store knows it.
 pub(crate) struct StoredRule {
@@ -170,6 +174,8 @@ pub(super) struct Batch<'s> {
     keys: HashMap<(u64, Caller), u32>,
     key: Vec<u8>,
     bytes: Vec<u8>,
+    terms: Vec<u8>,
+    offsets: HashMap<[u8; TERMS_BYTES], u32>,
 }
 
 impl<'s> Batch<'s> {
@@ -178,24 +184,27 @@ impl<'s> Batch<'s> {
             true => ((clock.now().utc_nanos / 1000) as f64, SPARE_SECONDS_BY_HAND),
             false => (0.0, SPARE_SECONDS),
         };
-        let mut bytes = Vec::with_capacity(64 * ops);
+        let mut bytes = Vec::with_capacity(24 + 16 * ops);
         bytes.put_f64_le(time);
         bytes.put_f64_le(spare_seconds);
+        bytes.put_f64_le(MAX_DEBTS / f64::from(shard.among));
         Self {
             shard,
             call: COUNT.prepare_invoke(),
             keys: HashMap::with_capacity_and_hasher(ops, Default::default()),
             key: Vec::new(),
             bytes,
+            terms: Vec::new(),
+            offsets: HashMap::default(),
         }
     }
 
     pub fn push(&mut self, op: StoreOp, claims: &[Claim], rules: &[StoredRule]) {
         let (kind, charged_at) = match op {
-            StoreOp::Charge => (0, None),
-            StoreOp::Refund { charged_at } => (1, Some(charged_at as f64)),
-            StoreOp::Debit => (1, Some(0.0)),
-            StoreOp::Read => (2, None),
+            StoreOp::Charge => (0, 0.0),
+            StoreOp::Refund { charged_at } => (1, charged_at as f64),
+            StoreOp::Debit => (1, 0.0),
+            StoreOp::Read => (2, 0.0),
         };
         for (number, claim) in (1..).zip(claims) {
             let rule = &rules[claim.rule];
@@ -206,16 +215,24 @@ impl<'s> Batch<'s> {
                 StoreOp::Charge | StoreOp::Read if claim.cost.0 > rule.at_once => -1.0,
                 _ => claim.cost.0 as f64,
             };
-            self.bytes.put_u32_le(index);
-            self.bytes
-                .extend([rule.algorithm, kind, claim.enforced.into(), is_last.into()]);
-            self.bytes.put_u8(rule.is_forgeable.into());
-            self.bytes.put_u32_le((rule.id >> 32) as u32);
-            self.bytes.put_u32_le(rule.max_overdraft);
-            let limit = rule.limit + f64::from(claim.overdraft);
-            for number in [cost, limit, rule.time].into_iter().chain(charged_at) {
-                self.bytes.put_f64_le(number);
+            let mut terms = [0; TERMS_BYTES];
+            let mut rest = &mut terms[..];
+            rest.put_u8(rule.algorithm);
+            rest.put_f64_le(rule.time);
+            rest.put_slice(&[kind, claim.enforced.into(), is_last.into()]);
+            rest.put_u8(rule.is_forgeable.into());
+            rest.put_u32_le((rule.id >> 32) as u32);
+            rest.put_u32_le(rule.max_overdraft);
+            for number in [cost, rule.limit + f64::from(claim.overdraft), charged_at] {
+                rest.put_f64_le(number);
             }
+            let offset = *self.offsets.entry(terms).or_insert_with(|| {
+                let offset = self.terms.len() as u32 + 1;
+                self.terms.extend(terms);
+                offset
+            });
+            self.bytes.put_u32_le(index);
+            self.bytes.put_u32_le(offset);
         }
     }
 
@@ -234,7 +251,7 @@ impl<'s> Batch<'s> {
         self.call
             .key(self.shard.key("debts"))
             .key(self.shard.key("upgrade"));
-        self.call.arg(self.bytes).arg(self.shard.among);
+        self.call.arg(self.bytes).arg(self.terms);
         self.call
     }
 }
