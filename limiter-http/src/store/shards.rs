@@ -8,8 +8,10 @@ use redis::cluster_routing::Slot;
 
 use crate::Caller;
 
-/// It divides evenly among 2, 3, 4, 6, 8 or 12 masters.
-const SHARDS: u16 = 24;
+/// It divides evenly among 2, 3, 4 or 6 masters. More would cut a batch into more, smaller calls.
+const SHARDS: u16 = 12;
+/// Keeps each shard clear of the edge of a master's range, which tools round in different ways.
+const FIRST_SLOT: u16 = 100;
 const SLOTS: u16 = 16_384;
 
 /// Keys that one script can reach together.
@@ -32,7 +34,7 @@ impl Shard {
     /// A Cluster's shards. Their slots are evenly spaced, since masters are given ranges of slots.
     pub fn spread(namespace: &str) -> Vec<Self> {
         let spacing = SLOTS / SHARDS;
-        let slot = |index| Slot::new(spacing / 2 + index * spacing).expect("it is below SLOTS");
+        let slot = |index| Slot::new(FIRST_SLOT + index * spacing).expect("it is below SLOTS");
         let mut missing = HashMap::from_iter((0..SHARDS).map(|index| (slot(index), index)));
         let mut found = Vec::new();
         for prefix in (0_u32..).map(|number| format!("{{{namespace}:{number}}}:")) {
@@ -76,7 +78,7 @@ mod tests {
         let prefix = |caller| &shards[shard_of_bits(caller)].prefix;
         assert_eq!(
             [0, 0xc000_0201, 1 << 100].map(prefix),
-            ["{limiter:942}:", "{limiter:1646}:", "{limiter:22573}:"]
+            ["{limiter:79291}:", "{limiter:17958}:", "{limiter:7158}:"]
         );
     }
 }
