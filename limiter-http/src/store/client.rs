@@ -241,7 +241,7 @@ impl StoreClient {
                     })
                 };
                 let opened = timeout(CONNECT_WITHIN.max(deadline), opening).await;
-                let mut session = opened.map_err(|_| late())??;
+                let session = opened.map_err(|_| late())??;
                 let probes = self.probes(&session);
                 // The first call may have to load the script, so it is the second that is timed.
                 for limit in [CONNECT_WITHIN.max(deadline), deadline] {
@@ -255,7 +255,8 @@ impl StoreClient {
                 if let Some(shards) = self.shards_of(&session)
                     && !self.is_upgraded.load(Relaxed)
                 {
-                    copy_old_counters(&mut session.connection, &self.home, shards).await?;
+                    let (connection, home) = (session.connection.clone(), self.home.clone());
+                    copy_old_counters(connection, home, shards.to_vec(), deadline / 2).await?;
                     self.is_upgraded.store(true, Relaxed);
                 }
                 RedisResult::Ok(session)

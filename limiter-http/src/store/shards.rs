@@ -15,6 +15,7 @@ const FIRST_SLOT: u16 = 100;
 const SLOTS: u16 = 16_384;
 
 /// Keys that one script can reach together.
+#[derive(Clone)]
 pub(super) struct Shard {
     /// A hash tag and a colon.
     pub prefix: String,

@@ -5,13 +5,12 @@ if step == 'write' then
   -- ARGV then has each further key's seconds to live, and its value.
   for key = 2, #KEYS do redis.call('SETEX', KEYS[key], ARGV[key * 2 - 2], ARGV[key * 2 - 1]) end
   return
-elseif step == 'finish' then
-  redis.call('HSET', KEYS[1], 'none-left', '1')
-  return
+elseif step == 'progress' then
+  if ARGV[2] then redis.call('HSET', KEYS[1], 'cluster', ARGV[2]) end
+  return redis.call('HGET', KEYS[1], 'cluster')
 end
 
 -- Reads the old counters of one page of a scan. ARGV then has the cursor and the keys' prefix.
-if redis.call('HGET', KEYS[1], 'none-left') then return false end
 local pattern = ARGV[3] .. '*:' .. ('[0-9a-f]'):rep(8) .. ':*'
 local page = redis.call('SCAN', ARGV[2], 'MATCH', pattern, 'COUNT', 1000)
 local now, counters = tonumber(redis.call('TIME')[1]), {}

@@ -5,9 +5,12 @@
 //! ones have counted meanwhile. Once a scan has found none, none is made again.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::LazyLock;
+use std::time::Duration;
 
-use redis::{RedisResult, Script};
+use redis::{RedisResult, Script, ScriptInvocation};
+use tokio::time::timeout;
 
 use super::BACKGROUND_TIMEOUT;
 use super::connection::Connection;
@@ -18,25 +21,44 @@ static UPGRADE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("up
 /// A counter's key after the prefix, its seconds to live, and its value.
 type OldCounter = (String, u64, Vec<u8>);
 
+const COPIED: &str = "copied";
+const NONE_LEFT: &str = "none-left";
+
+fn step(shard: &Shard, name: &str) -> ScriptInvocation<'static> {
+    let mut call = UPGRADE.key(shard.key("upgrade"));
+    call.arg(name);
+    call
+}
+
+/// Waits for the namespace's first copy to end. A later one only refreshes it, and so goes on in
+/// the background after `patience`.
 pub(super) async fn copy_old_counters(
-    connection: &mut Connection,
-    home: &Shard,
-    shards: &[Shard],
+    mut connection: Connection,
+    home: Shard,
+    shards: Vec<Shard>,
+    patience: Duration,
 ) -> RedisResult<()> {
-    let step = |shard: &Shard, name: &str| {
-        let mut call = UPGRADE.key(shard.key("upgrade"));
-        call.arg(name);
-        call
+    let progress: Option<String> =
+        (connection.call_within(&step(&home, "progress"), BACKGROUND_TIMEOUT)).await?;
+    let patience = match progress.as_deref() {
+        Some(NONE_LEFT) => return Ok(()),
+        Some(_) => patience,
+        None => Duration::MAX,
     };
+    let copying = tokio::spawn(async move { copy(&mut connection, &home, &shards).await });
+    match timeout(patience, copying).await {
+        Ok(copied) => copied.map_err(io::Error::from)?,
+        Err(_) => Ok(()),
+    }
+}
+
+async fn copy(connection: &mut Connection, home: &Shard, shards: &[Shard]) -> RedisResult<()> {
     let (mut cursor, mut copied) = (0_u64, 0);
     loop {
         let mut read = step(home, "read");
         read.arg(cursor).arg(&home.prefix);
-        let page: Option<(u64, Vec<OldCounter>)> =
+        let (next, counters): (u64, Vec<OldCounter>) =
             connection.call_within(&read, BACKGROUND_TIMEOUT).await?;
-        let Some((next, counters)) = page else {
-            return Ok(());
-        };
         let mut writes = BTreeMap::new();
         for (name, seconds, value) in counters {
             let Some(index) = caller_in(&name).map(shard_of_bits) else {
@@ -55,11 +77,12 @@ pub(super) async fn copy_old_counters(
             break;
         }
     }
-    if copied == 0 {
-        return (connection.call_within(&step(home, "finish"), BACKGROUND_TIMEOUT)).await;
+    if copied > 0 {
+        tracing::info!("spread {copied} counters of version 0.1 over the Cluster");
     }
-    tracing::info!("spread {copied} counters of version 0.1 over the Cluster");
-    Ok(())
+    let mut finish = step(home, "progress");
+    finish.arg(if copied > 0 { COPIED } else { NONE_LEFT });
+    connection.call_within(&finish, BACKGROUND_TIMEOUT).await
 }
 
 /// A name ends in its caller, in hex with no leading zeros.
