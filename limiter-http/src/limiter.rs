@@ -120,7 +120,7 @@ impl Limiter {
     pub async fn handle_with_slot<B, R, E, F>(
         &self,
         request: Request<B>,
-        origin: Origin,
+        mut origin: Origin,
         next: impl FnOnce(Request<B>, Option<Slot>) -> F,
     ) -> Result<Response<ResponseBody<R>>, E>
     where
@@ -135,6 +135,8 @@ impl Limiter {
         };
         let mut permit = pipeline.run(&request, Deployment::Inline).await;
         let Some(refusal) = permit.refusal(&request) else {
+            // A body that was read for its key is freed as the application takes it.
+            origin.body = Ok(None);
             permit.extend(&mut head, self);
             let response = next(Request::from_parts(head, body), permit.slot.clone()).await?;
             return Ok(permit.settle(response));

@@ -183,3 +183,28 @@ impl<B: Body<Data = Bytes> + Unpin> Body for RequestBody<B> {
         hint
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    async fn read(bytes: usize) -> (Origin, Option<KeyFault>) {
+        let mut origin = Origin::new(Ipv4Addr::LOCALHOST.into());
+        let mut body = RequestBody::new(axum_core::body::Body::from(vec![0; bytes]));
+        body.read_ahead(u64::MAX, Duration::MAX, &mut origin).await;
+        let fault = origin.body.as_ref().err().copied();
+        (origin, fault)
+    }
+
+    #[tokio::test]
+    async fn large_bodies_share_a_fixed_memory_and_never_keep_out_small_ones() {
+        let (large, fault) = read(MAX_HELD_BYTES + FREE_BYTES).await;
+        assert_eq!(fault, None);
+        assert_eq!(read(FREE_BYTES + 1).await.1, Some(KeyFault::NoMemory));
+        assert_eq!(read(FREE_BYTES).await.1, None);
+        drop(large);
+        assert_eq!(read(FREE_BYTES + 1).await.1, None);
+    }
+}

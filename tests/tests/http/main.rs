@@ -4,6 +4,7 @@ mod behind;
 mod container;
 mod customers;
 mod fail2ban;
+mod jwt;
 mod process;
 mod shared;
 mod tls;

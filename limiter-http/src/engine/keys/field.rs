@@ -4,10 +4,10 @@
 
 use std::borrow::Cow;
 
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_TYPE};
 use memchr::memchr;
 
-use super::location::{form_decoded, pairs};
+use super::location::{form_decoded, pairs, words};
 use super::{KeyFault, json, multipart};
 use crate::RequestView;
 
@@ -113,7 +113,9 @@ fn content_type(request: &impl RequestView) -> Result<Cow<'_, str>, KeyFault> {
     static NAME: http::HeaderName = CONTENT_TYPE;
     let mut lines = request.header(&NAME);
     let first = lines.next().unwrap_or_default();
-    match lines.all(|line| line == first) {
+    // A proxy removes a header that `Connection` names, and Rack reads an untyped body as a form.
+    let names_it = |line: &[u8]| words(line).any(|it| it.eq_ignore_ascii_case(NAME.as_ref()));
+    match lines.all(|line| line == first) && !request.header(&CONNECTION).any(names_it) {
         true => Ok(String::from_utf8_lossy(first)),
         false => Err(KeyFault::Malformed),
     }

@@ -113,6 +113,7 @@ fn a_body_that_cannot_be_read_for_certain_is_refused_and_charges_nothing() {
         (&[&format!("{FORM}; charset*=''utf-7")], "user=a", 415),
         (&["Content-Type: text/xml"], "<user>admin</user>", 415),
         (&[FORM, JSON], "user=admin", 400),
+        (&[JSON, "Connection: content-type"], r#"["&user=a&"]"#, 400),
         (&[FORM], &many, 400),
         (&[FORM], &format!("user=admin{}", "+".repeat(5000)), 400),
         (&[JSON], r#"{"user":"admin","x":NaN}"#, 400),

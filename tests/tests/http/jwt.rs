@@ -1,0 +1,46 @@
+//! The keys of `[jwt]` in the daemon.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use limiter_tests::http::{App, Connection, Daemon};
+use limiter_tests::{Lab, eventually, jwt};
+use serde_json::json;
+
+const POLICY: &str = "jwt.key_file = 'secret'
+proxy = { listen = '127.0.0.1:8080', upstream = '127.0.0.1:3000' }
+http = [{ name = 'r', per = 'jwt:sub', without_key = 'refuse', rate = '1/d', burst = 1 }]";
+
+#[test]
+fn a_key_that_only_root_can_read_is_used_and_followed() {
+    let Some(lab) = Lab::new() else { return };
+    let _app = App::serve(lab.host.listen(([127, 0, 0, 1], 3000)));
+    lab.write("limiter.toml", POLICY);
+    lab.write("secret", "first\n");
+    fs::set_permissions(lab.path("secret"), Permissions::from_mode(0o600)).unwrap();
+    let _daemon = Daemon::start(&mut lab.command("run"));
+    let status = |secret, user| {
+        let header = format!(
+            "Authorization: Bearer {}",
+            jwt(secret, &json!({ "sub": user }))
+        );
+        let mut connection = lab.host.run(|| Connection::to(([127, 0, 0, 1], 8080)));
+        connection.ask("GET /", &[&header]).status()
+    };
+    assert_eq!(
+        [status("first", "ann"), status("second", "ann")],
+        [200, 401]
+    );
+
+    lab.write("secret", "-----BEGIN PUBLIC KEY-----\n");
+    eventually("status says so", || {
+        lab.limiter("status").contains("cut short")
+    });
+    assert_eq!(status("first", "bob"), 200);
+
+    lab.write("secret", "second\n");
+    eventually("the new key finds the same bucket", || {
+        status("second", "ann") == 429
+    });
+    assert_eq!(status("first", "cy"), 401);
+}
