@@ -103,6 +103,7 @@ fn charge_one(rules: &[Rule], claim: &mut Claim, now: Moment) -> bool {
     claim.reading.fits()
 }
 
+#[inline(never)]
 fn charge_several(rules: &[Rule], claims: &mut [Claim], now: Moment) {
     read(rules, claims, now);
     for enforced in [true, false] {

@@ -171,7 +171,7 @@ impl Engine {
         overridden.map_or(rule.enforced, |mode| mode == Mode::Enforce)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn listing(&self, client: IpAddr) -> Listing {
         match self.has_lists {
             true => self.look_up(client),
@@ -179,6 +179,7 @@ impl Engine {
         }
     }
 
+    #[inline(never)]
     fn look_up(&self, client: IpAddr) -> Listing {
         let refused = match Access::resolve(
             self.allow.contains(client) || self.overrides.allow.contains(client),
@@ -296,18 +297,24 @@ impl Engine {
     }
 
     /// Adds the verdicts to each rule's counts.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count(&self, rules: &[Rule], decision: &Decision) {
+        match (decision.listing, &decision.claims[..]) {
+            (Listing::Unlisted, [only]) => rules[only.rule].tally.add(only.verdict),
+            _ => self.count_several(rules, decision),
+        }
+    }
+
+    #[inline(never)]
+    fn count_several(&self, rules: &[Rule], decision: &Decision) {
         match decision.listing {
             Listing::Unlisted => {}
             Listing::Allowed => self.listings.add(Verdict::Admitted),
             Listing::Denied | Listing::Banned => self.listings.add(Verdict::Refused),
             Listing::WouldDeny => self.listings.add(Verdict::WouldRefuse),
         }
-        let count = |claim: &Claim| rules[claim.rule].tally.add(claim.verdict);
-        match &decision.claims[..] {
-            [only] => count(only),
-            _ => decision.by_rule().for_each(count),
+        for claim in decision.by_rule() {
+            rules[claim.rule].tally.add(claim.verdict);
         }
     }
 }

@@ -32,7 +32,8 @@ pub(crate) struct Subject<'r, R> {
     host: OnceCell<Cow<'r, [u8]>>,
     overrides: OnceCell<Vec<Cow<'r, [u8]>>>,
     verifier: Option<&'r Verifier>,
-    tokens: OnceCell<Tokens>,
+    /// Boxed, so that a request without any has little to drop.
+    tokens: OnceCell<Box<Tokens>>,
     /// The whole path, if this reading took it apart at a script's name.
     whole_path: Option<&'r [u8]>,
 }
@@ -95,7 +96,9 @@ impl<'r, R: RequestView> Subject<'r, R> {
         let Some(verifier) = self.verifier else {
             return Ok(&[]);
         };
-        let tokens = self.tokens.get_or_init(|| verifier.tokens(self.request));
+        let tokens = self
+            .tokens
+            .get_or_init(|| verifier.tokens(self.request).into());
         tokens.as_deref().map_err(|&fault| fault)
     }
 

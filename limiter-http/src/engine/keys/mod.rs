@@ -1,6 +1,7 @@
 //! Whom a rule charges for a request. Applications differ in which of several values they take, and
 //! in how they spell names, so every value that one might read is charged.
 
+mod callers;
 mod fault;
 mod field;
 mod filter;
@@ -10,6 +11,7 @@ mod location;
 mod multipart;
 mod reader;
 
+use callers::Callers;
 pub use fault::KeyFault;
 use filter::KeyFilter;
 pub(super) use filter::ValueFilter;
@@ -19,34 +21,12 @@ use limiter_policy::http::{HttpRule, WithoutKey, normal};
 pub(crate) use location::KeyLocation;
 pub(super) use location::each_query_value;
 use reader::{KeyReader, Source};
-use smallvec::SmallVec;
 
 use super::subject::Subject;
 use crate::{Caller, Claim, Cost, RequestView};
 
-/// The most buckets of one rule that a request is charged to.
-const MAX_KEYS: usize = 8;
 /// Stands between the parts of a key that is typed.
 const TYPED_SEPARATOR: &str = " + ";
-
-/// Distinct callers.
-#[derive(Default)]
-struct Callers {
-    list: SmallVec<[Caller; 2]>,
-    has_dropped: bool,
-}
-
-impl Callers {
-    #[inline]
-    fn add(&mut self, caller: Caller) {
-        if !self.list.contains(&caller) {
-            // Applications read the first value or the last, so both always stay.
-            self.has_dropped |= self.list.len() == MAX_KEYS;
-            self.list.truncate(MAX_KEYS - 1);
-            self.list.push(caller);
-        }
-    }
-}
 
 /// A rule's `per`, `keys` and `except_keys`.
 pub(super) struct RuleKeys {
@@ -85,101 +65,103 @@ impl RuleKeys {
         by_address: Claim,
         claims: &mut Vec<Claim>,
     ) {
-        let mut charge = |caller| {
-            claims.push(Claim {
-                caller,
-                ..by_address
-            })
+        let (start, address) = (claims.len(), by_address.caller);
+        let mut callers = Callers::new(claims, &by_address);
+        let found = match self.applies(subject, &mut callers) {
+            Ok(true) => self.read_parts(subject, address, &mut callers),
+            not => not.map(|_| callers.clear()),
         };
-        match self.each_caller(subject, by_address.caller, &mut charge) {
-            Ok(()) => {}
-            Err(KeyFault::Unseen) => claims.push(by_address),
-            Err(fault) => claims.push(Claim {
-                cost: Cost(u64::MAX),
-                fault: Some(fault),
-                ..by_address
-            }),
+        if let Err(fault) = found {
+            claims.truncate(start);
+            claims.push(match fault {
+                KeyFault::Unseen => by_address,
+                _ => Claim {
+                    cost: Cost(u64::MAX),
+                    fault: Some(fault),
+                    ..by_address
+                },
+            });
         }
     }
 
-    /// Visits nobody if it fails.
+    /// Whether `keys` and `except_keys` leave the request to the rule. Adds the first part's listed
+    /// keys. A fault counts only if the request would otherwise be the rule's.
     #[inline]
-    fn each_caller(
+    fn applies(
         &self,
         subject: &Subject<impl RequestView>,
-        address: Caller,
-        visit: &mut impl FnMut(Caller),
-    ) -> Result<(), KeyFault> {
-        let mut fault = None;
-        let mut note = |it| fault = fault.or(Some(it).filter(|&it| it != KeyFault::Unseen));
+        callers: &mut Callers,
+    ) -> Result<bool, KeyFault> {
+        let (mut is_listed, mut fault) = (self.keys.is_empty(), None);
         for filter in &self.except_keys {
-            if filter.lists_all(subject).map_err(&mut note) == Ok(true) {
-                return Ok(());
+            match filter.lists_all(subject) {
+                Ok(true) => return Ok(false),
+                Ok(false) | Err(KeyFault::Unseen) => {}
+                Err(it) => fault = Some(it),
             }
         }
-        let mut parts = SmallVec::<[Callers; 2]>::new();
-        parts.resize_with(self.parts.len(), Callers::default);
-        let mut is_listed = self.keys.is_empty();
         for (filter, part) in &self.keys {
             let found = filter.each_member(subject, |caller| {
                 is_listed = true;
-                part.inspect(|&part| parts[part].add(caller));
+                if *part == Some(0) {
+                    callers.add(caller);
+                }
             });
-            // The key that cannot be read may be a listed one.
-            is_listed |= found.is_err_and(|it| it != KeyFault::Unseen);
-            found.unwrap_or_else(&mut note);
+            match found {
+                Ok(()) | Err(KeyFault::Unseen) => {}
+                // The key that cannot be read may be a listed one.
+                Err(it) => (is_listed, fault) = (true, Some(it)),
+            }
         }
-        match (is_listed, fault) {
-            (false, _) => Ok(()),
-            (true, Some(fault)) => Err(fault),
-            (true, None) => self.read_parts(subject, &mut parts, address, visit),
-        }
+        fault.filter(|_| is_listed).map_or(Ok(is_listed), Err)
     }
 
-    /// `parts` already holds the listed keys, beside which no others are charged.
+    /// Of a part that has listed keys, no others are charged.
     #[inline]
     fn read_parts(
         &self,
         subject: &Subject<impl RequestView>,
-        parts: &mut [Callers],
         address: Caller,
-        visit: &mut impl FnMut(Caller),
+        callers: &mut Callers,
     ) -> Result<(), KeyFault> {
-        let mut has_empty_key = parts.is_empty();
-        for (reader, part) in self.parts.iter().zip(&mut *parts) {
-            if part.list.is_empty() {
+        let mut charges_address = self.parts.is_empty();
+        for (index, reader) in self.parts.iter().enumerate() {
+            if index > 0 {
+                for (filter, _) in self.keys.iter().filter(|it| it.1 == Some(index)) {
+                    filter.each_member(subject, |caller| callers.add(caller))?;
+                }
+            }
+            if callers.part_is_empty() {
                 reader.each(subject, |value| match reader.caller(value) {
-                    Some(caller) => part.add(caller),
-                    None => has_empty_key = true,
+                    Some(caller) => callers.add(caller),
+                    None => charges_address |= self.falls_back_to_address(),
                 })?;
             }
-            if part.list.is_empty() {
+            if callers.part_is_empty() {
+                callers.clear();
                 match (self.without, &reader.source) {
-                    (WithoutKey::Address, _) => visit(address),
+                    (WithoutKey::Address, _) => callers.add(address),
                     (WithoutKey::Skip, _) => {}
                     (WithoutKey::Refuse, Source::Claim(_)) => return Err(KeyFault::NoValidToken),
                     (WithoutKey::Refuse, _) => return Err(KeyFault::Missing),
                 }
                 return Ok(());
             }
-        }
-        // Decoys in other spellings may stand on both sides of the value that the application reads.
-        let has_dropped = parts.iter().any(|part| part.has_dropped);
-        let is_plain = matches!(&self.parts[..], [only] if matches!(only.source, Source::Head(_)));
-        let count: usize = parts.iter().map(|part| part.list.len()).product();
-        if count > MAX_KEYS || (has_dropped && !is_plain) {
-            return Err(KeyFault::TooManyValues);
-        }
-        if let [first, others @ ..] = parts {
-            let others = others.iter().map(|part| &part.list[..]);
-            for part in others.chain(self.with_address.then_some(&[address][..])) {
-                let joined = |&start: &Caller| part.iter().map(move |&it| start.joined(it));
-                first.list = first.list.iter().flat_map(joined).collect();
+            // Decoys in other spellings may stand on both sides of the value that is read.
+            if callers.has_dropped {
+                match (&reader.source, self.parts.len()) {
+                    (Source::Head(_), 1) => charges_address = true,
+                    _ => return Err(KeyFault::TooManyValues),
+                }
             }
-            first.list.iter().for_each(|&caller| visit(caller));
+            callers.end_part()?;
         }
-        if has_dropped || (has_empty_key && self.falls_back_to_address()) {
-            visit(address);
+        if self.with_address {
+            callers.add(address);
+            callers.end_part()?;
+        }
+        if charges_address {
+            callers.add(address);
         }
         Ok(())
     }
