@@ -37,6 +37,7 @@ pub const TESTS: &[Tool] = &[
     Tool("buildah", "buildah"),
     Tool("crun", "crun"),
     Tool("caddy", "caddy"),
+    Tool("/usr/bin/django-admin", "python3-django"),
     Tool("dnsmasq", "dnsmasq-base"),
     Tool("haproxy", "haproxy"),
     Tool("keepalived", "keepalived"),

@@ -1,6 +1,7 @@
 //! Each policy in `examples/`, unchanged, does its job against real servers and traffic.
 
 mod api;
+mod django;
 mod dns_server;
 mod game_server;
 mod hosting;

@@ -3,11 +3,13 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
+use limiter_tests::address::Family::V4;
 use limiter_tests::http::{App, Connection, Daemon};
-use limiter_tests::{Lab, eventually, jwt};
+use limiter_tests::{Lab, Outcome, eventually, examples, installed, jwt};
 use serde_json::json;
 
 const POLICY: &str = "jwt.key_file = 'secret'
+decide.listen = 'unix:/run/limiter/decide.sock'
 proxy = { listen = '127.0.0.1:8080', upstream = '127.0.0.1:3000' }
 http = [{ name = 'r', per = 'jwt:sub', without_key = 'refuse', rate = '1/d', burst = 1 }]";
 
@@ -43,4 +45,24 @@ fn a_key_that_only_root_can_read_is_used_and_followed() {
         status("second", "ann") == 429
     });
     assert_eq!(status("first", "cy"), 401);
+}
+
+#[test]
+fn nginx_passes_on_the_demand_for_a_token() {
+    let Some(lab) = Lab::new().filter(|_| installed("nginx")) else {
+        return;
+    };
+    let _app = App::serve(lab.host.listen(([127, 0, 0, 1], 3000)));
+    lab.write("limiter.toml", POLICY);
+    lab.write("secret", "first");
+    let _daemon = Daemon::start(&mut lab.command("run"));
+    let _nginx = examples::nginx(&lab).background();
+    // nginx gives up on a slow limiter, and serves the request.
+    eventually("a request without a token gets a 401", || {
+        let stream = lab.client.connect(V4.caller(1), V4.host_port(80));
+        stream.is_ok_and(|stream| {
+            let answer = Connection::over(stream).ask("GET /", &[]);
+            (answer.status(), &*answer.header("www-authenticate")) == (401, "Bearer")
+        })
+    });
 }
