@@ -7,13 +7,14 @@ use aya_ebpf::btf_maps::{Array, ArrayOfMaps, PerCpuArray};
 use aya_ebpf::helpers::{bpf_jiffies64, bpf_ktime_get_ns};
 use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::XdpContext;
-use limiter_common::address::Address;
+use limiter_common::address::{Address, Family};
 use limiter_common::flows::{
     Callers, Connections, Conversations, FlowMaps, Ports, Recent, Record, RecordSet, Sessions,
     Socket,
 };
 use limiter_common::hash::Keys;
 use limiter_common::packet::{Frame, Packet};
+use limiter_common::rules::acl::Held;
 use limiter_common::rules::generation::{RULE_SETS, TREE_SLOTS};
 use limiter_common::rules::table::Set;
 use limiter_common::rules::tree::{Link, Node, Trees};
@@ -131,6 +132,12 @@ impl Maps for Kernel {
     #[inline(always)]
     fn set(&self, table_slot: u32, index: u32) -> Option<&Set> {
         TABLES.get_value(table_slot, &index)
+    }
+
+    #[inline(always)]
+    fn held(&self, slot: u32, family: Family, source: Address) -> Held {
+        let Address { high, low } = source;
+        Held(subprogs::limiter_held(slot, family as u32, high, low))
     }
 
     #[inline(always)]

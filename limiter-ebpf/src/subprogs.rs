@@ -4,11 +4,12 @@ use core::ptr::null_mut;
 
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use aya_ebpf::programs::{TcContext, XdpContext};
-use limiter_common::address::Address;
+use limiter_common::address::{Address, Family};
 use limiter_common::flows::{Record, RecordSet};
 use limiter_common::packet::{Packet, parse};
 use limiter_common::program;
 use limiter_common::rule_mask::RuleMask;
+use limiter_common::rules::acl::Held;
 use limiter_common::rules::tree::{self, Link};
 use limiter_common::verdict::{Counters, PacketCtx, Scratch, Subprog, Verdict};
 
@@ -74,6 +75,14 @@ subprogs! {
 pub extern "C" fn limiter_descend(slot: u32, link: u32, high: u64, low: u64) -> u32 {
     let kernel = &Kernel::new(null_mut());
     tree::descend(kernel, slot, Link(link), Address { high, low }).0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn limiter_held(slot: u32, family: u32, high: u64, low: u64) -> u32 {
+    let family = if family == 0 { Family::V4 } else { Family::V6 };
+    let kernel = &Kernel::new(null_mut());
+    opaque(Held::find(kernel, slot, family, Address { high, low }).0 as usize) as u32
 }
 
 #[unsafe(no_mangle)]

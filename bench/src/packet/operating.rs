@@ -1,5 +1,6 @@
 //! What running limiter costs: its commands beside long lists, and its watchers beside a flood.
 
+use std::net::Ipv4Addr;
 use std::process::Stdio;
 
 use anyhow::Result;
@@ -30,6 +31,24 @@ pub fn commands() -> Result<()> {
         });
         let name = format!("{command}: {with:.1} ÷ {without:.1} ms");
         report::ratio(&name, with / without, Target::AtMost(3.0));
+    }
+    report::heading("`deny add` with 99,000 live entries ÷ with none");
+    let labs = [lab()?, lab()?];
+    let proxy = "[proxy]\nlisten = '127.0.0.1:8080'\nupstream = 'http://127.0.0.1:3000'\n";
+    labs.iter().for_each(|it| _ = it.apply(proxy));
+    for first in (0..99_000).step_by(9_000) {
+        let address = |n: u32| format!(" {}", Ipv4Addr::from_bits(0x6440_0000 + 41 * n));
+        let addresses = String::from_iter((first..first + 9_000).map(address));
+        labs[0].limiter(&format!("deny add{addresses}"));
+    }
+    for (name, has_daemon) in [("alone", false), ("with the daemon and its proxy", true)] {
+        let start = |lab: &Lab| has_daemon.then(|| Daemon::start(&mut lab.command("run")));
+        let _daemons = labs.each_ref().map(start);
+        let [with, without] = report::medians(31, labs.each_ref(), |lab: &&Lab| {
+            1e3 * seconds(|| drop(lab.limiter(&format!("deny add {}", V4.spoofed()))))
+        });
+        let name = format!("{name}: {with:.1} ÷ {without:.1} ms");
+        report::ratio(&name, with / without, Target::AtMost(2.0));
     }
     Ok(())
 }

@@ -95,39 +95,62 @@ pub fn lookup(
     if class == ALLOWED {
         return AclResult::Allowed;
     }
-    let mut is_banned = false;
-    if let Some(live) = live(maps, selection, family, source) {
-        let now = maps.now();
-        if live.allowed_until > now {
-            return AclResult::Allowed;
+    let mut held = Held::NOTHING;
+    if let Some(slot) = selection.live_slot() {
+        held = maps.held(slot, family, source);
+        if let Some(slot) = selection.archive_slot() {
+            held.0 |= maps.held(slot, family, source).0;
         }
-        if live.denied_until > now {
-            return AclResult::Denied;
-        }
-        is_banned = live.banned_until > now;
     }
-    if class == DENIED {
+    if held.has(Held::ALLOWED) {
+        return AclResult::Allowed;
+    }
+    if class == DENIED || held.has(Held::DENIED) {
         return AclResult::Denied;
     }
     if class == TRUSTED_PROXY {
         return AclResult::TrustedProxy;
     }
     let rules = rules.by_class[class as usize % MAX_CLASSES];
-    if is_banned {
+    if held.has(Held::BANNED) {
         AclResult::Banned(rules)
     } else {
         AclResult::Ruled(rules)
     }
 }
 
+/// Which kinds of live entry hold for an address now.
+#[derive(Clone, Copy)]
+pub struct Held(pub u32);
+
+impl Held {
+    const NOTHING: Self = Self(0);
+    const ALLOWED: u32 = 1;
+    const DENIED: u32 = 2;
+    const BANNED: u32 = 4;
+
+    #[inline(always)]
+    pub fn find(maps: &impl Maps, slot: u32, family: Family, source: Address) -> Self {
+        let Some(live) = live(maps, slot, family, source) else {
+            return Self::NOTHING;
+        };
+        let now = maps.now();
+        let flag = |until: Ticks, flag| if until > now { flag } else { 0 };
+        Self(
+            flag(live.allowed_until, Self::ALLOWED)
+                | flag(live.denied_until, Self::DENIED)
+                | flag(live.banned_until, Self::BANNED),
+        )
+    }
+
+    #[inline(always)]
+    fn has(self, flag: u32) -> bool {
+        self.0 & flag != 0
+    }
+}
+
 #[inline(always)]
-pub fn live(
-    maps: &impl Maps,
-    selection: Selection,
-    family: Family,
-    source: Address,
-) -> Option<&Live> {
-    let slot = selection.live_slot()?;
+pub fn live(maps: &impl Maps, slot: u32, family: Family, source: Address) -> Option<&Live> {
     let root = match family {
         Family::V4 => LIVE_ROOTS[0],
         Family::V6 => LIVE_ROOTS[1],

@@ -15,19 +15,19 @@ use crate::word::Word;
 
 /// Room for what is confirmed and what is on trial, and for the successor of each.
 pub const SLOTS: u32 = 4;
-/// A rule set's lists are in the tree slot of the same number. Live entries come after them, and
-/// then the two overlays.
-pub const TREE_SLOTS: u32 = 2 * SLOTS + 2;
+/// A rule set's lists are in the tree slot of the same number. Recent live entries come after
+/// them, then archived ones, and then the two overlays.
+pub const TREE_SLOTS: u32 = 3 * SLOTS + 2;
 /// The policies, one that is always empty, and the two overlays.
 pub const RULE_SETS: u32 = SLOTS + 3;
 pub const FIRST_OVERLAY: u32 = SLOTS + 1;
-pub const FIRST_OVERLAY_TREE: u32 = 2 * SLOTS;
+pub const FIRST_OVERLAY_TREE: u32 = 3 * SLOTS;
 /// How many interfaces a change on trial can add, or remove.
 pub const MAX_EXEMPT: usize = 16;
 
 /// ```text
-///      7        6       5      4   3       2      1   0
-/// | exempt | observe | live | live slot | rules | rule slot |
+///      10       9    8         7        6       5      4   3       2      1   0
+/// | archive | archive slot | exempt | observe | live | live slot | rules | rule slot |
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
@@ -38,11 +38,17 @@ impl Selection {
     const LIVE: u16 = 1 << 5;
     const OBSERVE: u16 = 1 << 6;
     const EXEMPTS: u16 = 1 << 7;
+    const ARCHIVE: u16 = 1 << 10;
 
     pub fn new(rule_slot: Option<u32>, live_slot: Option<u32>) -> Self {
         let rules = rule_slot.map_or(0, |slot| Self::RULES | (slot % SLOTS) as u16);
         let live = live_slot.map_or(0, |slot| Self::LIVE | ((slot % SLOTS) as u16) << 3);
         Self(rules | live)
+    }
+
+    /// An archive counts only beside a live slot.
+    pub fn with_archive(self, slot: u32) -> Self {
+        Self(self.0 | Self::ARCHIVE | ((slot % SLOTS) as u16) << 8)
     }
 
     pub fn observing(self, observe: bool) -> Self {
@@ -61,10 +67,16 @@ impl Selection {
         (u32::from(self.0) % (2 * SLOTS)) ^ SLOTS
     }
 
-    /// The tree slot of the live entries, if there are any.
+    /// The tree slot of the bans and the recent live entries, if there are any entries.
     #[inline(always)]
     pub fn live_slot(self) -> Option<u32> {
         (self.0 & Self::LIVE != 0).then_some(SLOTS + u32::from(self.0 >> 3) % SLOTS)
+    }
+
+    /// The tree slot of the older allow and deny entries, if there are so many.
+    #[inline(always)]
+    pub fn archive_slot(self) -> Option<u32> {
+        (self.0 & Self::ARCHIVE != 0).then_some(2 * SLOTS + u32::from(self.0 >> 8) % SLOTS)
     }
 
     /// The panic switch.

@@ -2,10 +2,12 @@
 
 use bytemuck::Zeroable;
 
-use super::generation::{FIRST_OVERLAY, Generation};
+use super::acl::Held;
+use super::generation::{FIRST_OVERLAY, Generation, SLOTS};
 use super::rule::{Rule, RuleSet};
 use super::table::Set;
 use super::tree::Trees;
+use crate::address::{Address, Family};
 use crate::gcra::Ticks;
 use crate::hash::{Hash, Keys};
 use crate::packet::Packet;
@@ -13,7 +15,7 @@ use crate::word::Word;
 
 /// Names the pinned maps of a policy, its counters and its samples. It changes with the shape or
 /// meaning of anything in them. The [flow tables](crate::flows::Table) have versions of their own.
-pub const LAYOUT_VERSION: u32 = 2;
+pub const LAYOUT_VERSION: u32 = 3;
 
 /// What every packet reads. All zeros is valid, and refuses nothing.
 #[derive(Zeroable)]
@@ -31,6 +33,8 @@ pub struct Shared {
     pub log_until: Word,
     /// Names the saved state that `generation` carries out. Only userspace reads it.
     pub published: Word,
+    /// Names the archive of live entries in each slot. Only userspace reads it.
+    pub archives: [Word; SLOTS as usize],
 }
 
 pub trait Maps: Trees {
@@ -47,6 +51,12 @@ pub trait Maps: Trees {
     #[inline(always)]
     fn now(&self) -> Ticks {
         self.shared().keys.ticks(self.monotonic_nanos())
+    }
+
+    /// [`Held::find`]. In the kernel it is a global function.
+    #[inline(always)]
+    fn held(&self, slot: u32, family: Family, source: Address) -> Held {
+        Held::find(self, slot, family, source)
     }
 
     /// The set that holds the packet's bucket under `rule`, and its key there.

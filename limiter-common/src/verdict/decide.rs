@@ -213,7 +213,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
 
     #[inline(always)]
     pub(crate) fn live(&self) -> Option<&'a Live> {
-        let (selection, packet) = (self.scratch.selection, self.packet());
-        acl::live(self.datapath, selection, packet.family, packet.source)
+        let (slot, packet) = (self.scratch.selection.live_slot()?, self.packet());
+        acl::live(self.datapath, slot, packet.family, packet.source)
     }
 }

@@ -118,6 +118,11 @@ impl Change<'_> {
     }
 }
 
+/// The addresses whose live entries the guard looks at.
+pub(super) fn guarded_addresses() -> impl Iterator<Item = IpAddr> {
+    ssh_peer().into_iter().chain(gateways())
+}
+
 /// sudo clears `SSH_CONNECTION`, so this looks through the ancestors' environments too.
 fn ssh_peer() -> Option<IpAddr> {
     let parent = |process: &String| {

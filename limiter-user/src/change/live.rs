@@ -1,4 +1,4 @@
-//! A setting's live entries, as the kernel takes them.
+//! Live entries, as the kernel takes them.
 
 use jiff::Timestamp;
 use limiter_common::compile::{Ban, live_tree};
@@ -8,13 +8,13 @@ use limiter_common::rules::tree::Node;
 
 use crate::clock::monotonic;
 use crate::kernel::Kernel;
-use crate::state::{EntryKind, Setting};
+use crate::state::{Entry, EntryKind};
 
-pub(super) fn tree(setting: &Setting, kernel: &Kernel) -> Vec<Node> {
+pub(super) fn tree(live: &[Entry], kernel: &Kernel) -> Vec<Node> {
     // The same instant on the two clocks.
     let (date, uptime) = (Timestamp::now(), monotonic());
     let (mut entries, mut bans) = (Vec::new(), Vec::new());
-    for entry in &setting.live {
+    for entry in live {
         let until = entry.expires.map_or(Ticks(u64::MAX), |expires| {
             kernel.ticks(uptime + expires.duration_since(date).try_into().unwrap_or_default())
         });

@@ -17,6 +17,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use attachments::AttachMode;
 pub use drift::drift;
+use ipnet::IpNet;
 use limiter_policy::Policy;
 use limiter_policy::edit::top_level_keys;
 use limiter_policy::text::{format_duration, parse_duration, quoted};
@@ -28,8 +29,8 @@ use crate::hint::Hint;
 use crate::kernel::{Attached, Owner, Pins};
 use crate::paths::Paths;
 use crate::state::{
-    Applied, Lock, Proposal, Setting, State, StateDir, Trial, WantedInterface, boot_id,
-    require_not_empty,
+    Applied, Lock, MAX_ENTRIES, MAX_RECENT, Proposal, Setting, State, StateDir, Trial,
+    WantedInterface, boot_id, require_not_empty,
 };
 
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -88,6 +89,26 @@ impl<'a> Change<'a> {
         Self::open(paths, options, StateDir::read)
     }
 
+    /// For a call of [`Self::amend`] that depends only on the bans, and on the live entries that
+    /// overlap `prefixes`. Others may be missing from the state, which spares reading them all.
+    pub fn begin_near(paths: &'a Paths, options: &'a Options, prefixes: &[IpNet]) -> Result<Self> {
+        Self::open(paths, options, |folder| {
+            let mut state = folder.read_recent()?;
+            if !state.has_archive() {
+                return Ok(state);
+            }
+            let is_trial = state.trial.is_some() || options.confirm_within.is_some();
+            let may_fill = state.confirmed.entry_count() + prefixes.len() > MAX_ENTRIES;
+            if is_trial || may_fill || prefixes.len() > MAX_RECENT {
+                return folder.read();
+            }
+            let guarded = guards::guarded_addresses().map(IpNet::from);
+            let near = Vec::from_iter(guarded.chain(prefixes.iter().copied()));
+            folder.load_near(&mut state.confirmed, &near)?;
+            Ok(state)
+        })
+    }
+
     /// For a boot and for `detach`, which a damaged state must not stop.
     pub fn begin_or_reset(paths: &'a Paths, options: &'a Options) -> Result<Self> {
         Self::open(paths, options, StateDir::read_or_reset)
@@ -96,7 +117,7 @@ impl<'a> Change<'a> {
     fn open(
         paths: &'a Paths,
         options: &'a Options,
-        read: fn(&StateDir) -> Result<State>,
+        read: impl FnOnce(&StateDir) -> Result<State>,
     ) -> Result<Self> {
         let folder = StateDir::new(&paths.state_dir);
         let lock = folder.lock()?;
@@ -153,8 +174,12 @@ impl<'a> Change<'a> {
     }
 
     /// Changes what is not in the policy: the live entries and the panic switch.
-    pub fn amend(self, amend: impl Fn(&mut Setting)) -> Result<Outcome> {
-        let next = self.next(amend);
+    pub fn amend(mut self, amend: impl Fn(&mut Setting)) -> Result<Outcome> {
+        let mut next = self.next(&amend);
+        if next.confirmed.has_outgrown_archive() {
+            self.state = self.folder.read()?;
+            next = self.next(&amend);
+        }
         self.reconcile(Plan::new(next, AttachMode::Leave))
     }
 

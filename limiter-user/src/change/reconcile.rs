@@ -116,6 +116,10 @@ impl Change<'_> {
         if let Some(applied) = plan.applied {
             self.folder.store(applied, durability)?;
         }
+        let is_saved = is_new || plan.next.expiry.is_dirty || self.folder.is_volatile();
+        if is_saved || self.state.has_archive() {
+            self.folder.archive(&mut plan.next);
+        }
         let mut stage = kernel.map(Stage::new);
         let mut sides = Vec::new();
         if let Some(stage) = &mut stage {
@@ -146,7 +150,7 @@ impl Change<'_> {
             )?);
         }
         let mut is_on_disk = false;
-        if is_new || next.expiry.is_dirty || self.folder.is_volatile() {
+        if is_saved {
             next.advance_serial();
             let staged;
             (staged, is_on_disk) = self.folder.stage(next, durability)?;
@@ -168,6 +172,7 @@ impl Change<'_> {
         let synced = folders.iter().try_for_each(|folder| folder.sync_all());
         if is_on_disk && synced.is_ok() {
             self.folder.clear_volatile();
+            self.folder.remove_unused_archives(next);
         } else if self.folder.is_volatile() {
             outcome.warn(unsaved(&self.folder));
         }
@@ -195,9 +200,14 @@ impl Change<'_> {
             None => compile(&self.folder.applied(id)?),
         })?;
         let mut live_slot = None;
-        if !setting.live.is_empty() {
-            live_slot = Some(stage.live(&live::tree(setting, stage.kernel()))?);
+        if setting.entry_count() > 0 {
+            live_slot = Some(stage.live(&live::tree(&setting.live, stage.kernel()))?);
         }
-        Ok(Selection::new(Some(rule_slot), live_slot).observing(setting.observe))
+        let selection = Selection::new(Some(rule_slot), live_slot).observing(setting.observe);
+        let Some(archive) = &setting.archive else {
+            return Ok(selection);
+        };
+        let build = |kernel: &Kernel| Ok(live::tree(&self.folder.archived(archive)?, kernel));
+        Ok(selection.with_archive(stage.archive(&archive.digest, build)?))
     }
 }

@@ -1,5 +1,8 @@
 //! The reconciler on policies with no interfaces, which need no privileges.
 
+use std::collections::HashSet;
+
+use jiff::Timestamp;
 use tempfile::TempDir;
 
 use super::*;
@@ -119,4 +122,87 @@ fn an_empty_file_is_neither_applied_nor_edited() {
         }
         assert_eq!(host.texts()[0], FIRST);
     }
+}
+
+/// Nested and repeated prefixes of both families, with several notes and ends.
+fn random_entry(random: &mut fastrand::Rng) -> Entry {
+    let (host, length) = (random.u16(..4096), random.choice([0, 0, 0, 3, 8]).unwrap());
+    let prefix = match random.bool() {
+        true => format!("198.18.{}.{}/{}", host / 256, host % 256, 32 - length),
+        false => format!("2001:db8::{host:x}/{}", 128 - length),
+    };
+    let hours = Duration::from_hours(random.u64(1..4));
+    Entry {
+        prefix: prefix.parse::<IpNet>().unwrap().trunc(),
+        treatment: random.choice([EntryKind::Allow, EntryKind::Deny]).unwrap(),
+        expires: random.bool().then(|| Timestamp::now() + hours),
+        note: random.choice([None, Some("a\nb")]).unwrap().map(Into::into),
+        ban: None,
+    }
+}
+
+fn with_many_entries(random: &mut fastrand::Rng) -> (Host, Setting) {
+    let (host, mut model) = (Host::new(), Setting::default());
+    (0..2 * MAX_RECENT).for_each(|_| model.add(&[random_entry(random)]));
+    let fill = |it: &mut Setting| it.live.clone_from(&model.live);
+    host.change(&NOW).amend(fill).unwrap();
+    (host, model)
+}
+
+#[test]
+fn changes_beside_an_archive_give_what_changes_to_all_entries_give() {
+    let random = &mut fastrand::Rng::with_seed(1);
+    let (host, mut model) = with_many_entries(random);
+    let folder = StateDir::new(&host.paths.state_dir);
+    let digest = || {
+        folder
+            .read_recent()
+            .unwrap()
+            .confirmed
+            .archive
+            .unwrap()
+            .digest
+    };
+    let mut rewrites = 0;
+    for _ in 0..100 {
+        let (entry, is_removal, before) = (random_entry(random), random.u8(..4) == 0, digest());
+        let edit = |setting: &mut Setting| match is_removal {
+            true => setting.live.retain(|it| it.prefix != entry.prefix),
+            false => setting.add(std::slice::from_ref(&entry)),
+        };
+        let near = |setting: &Setting| -> HashSet<Entry> {
+            let overlaps = |it: IpNet| it.contains(&entry.prefix) || entry.prefix.contains(&it);
+            let entries = setting.live.iter().filter(|it| overlaps(it.prefix));
+            entries.cloned().collect()
+        };
+        let change = Change::begin_near(&host.paths, &NOW, &[entry.prefix]).unwrap();
+        assert_eq!(near(&change.state.confirmed), near(&model));
+        assert_eq!(change.state.confirmed.entry_count(), model.live.len());
+        change.amend(edit).unwrap();
+        edit(&mut model);
+        let saved = folder.read().unwrap().confirmed.live;
+        assert_eq!(saved.len(), model.live.len());
+        assert_eq!(
+            HashSet::<&Entry>::from_iter(&saved),
+            HashSet::from_iter(&model.live)
+        );
+        rewrites += usize::from(digest() != before);
+    }
+    assert!((1..40).contains(&rewrites), "{rewrites}");
+    let archives = fs::read_dir(host.paths.state_dir.join("entries")).unwrap();
+    assert_eq!(archives.count(), 1);
+}
+
+#[test]
+fn a_damaged_archive_is_an_error_and_is_kept() {
+    let (host, _) = with_many_entries(&mut fastrand::Rng::with_seed(2));
+    let folder = StateDir::new(&host.paths.state_dir);
+    let archives = |name| fs::read_dir(host.paths.state_dir.join(name)).unwrap();
+    let file = archives("entries").next().unwrap().unwrap().path();
+    let text = fs::read_to_string(&file).unwrap();
+    fs::write(&file, text.split_once('\n').unwrap().1).unwrap();
+    let error = format!("{:#}", folder.read().unwrap_err());
+    assert!(error.contains(file.to_str().unwrap()), "{error}");
+    assert_eq!(folder.read_or_reset().unwrap(), State::default());
+    assert_eq!(archives("entries.damaged").count(), 1);
 }

@@ -16,12 +16,10 @@ use limiter_user::change::{Change, Options};
 use limiter_user::hint;
 use limiter_user::messages;
 use limiter_user::paths::Paths;
-use limiter_user::state::{Entry, EntryKind, Setting, StateDir};
+use limiter_user::state::{Entry, EntryKind, MAX_ENTRIES, Setting, StateDir};
 
 use super::report;
 
-/// Each change rewrites them all. Longer lists belong in list files.
-const MAX_ENTRIES: usize = 100_000;
 const MAX_NOTE_BYTES: usize = 1000;
 
 #[derive(clap::Subcommand)]
@@ -101,7 +99,7 @@ fn add(paths: &Paths, treatment: EntryKind, args: Add) -> Result<()> {
             .is_none_or(|note| note.len() <= MAX_NOTE_BYTES),
         "the note is longer than the limit of {MAX_NOTE_BYTES} bytes"
     );
-    let change = Change::begin(paths, options)?;
+    let change = Change::begin_near(paths, options, prefixes)?;
     let expires = duration
         .map(|duration| Timestamp::now().checked_add(duration))
         .transpose()?;
@@ -120,7 +118,7 @@ fn add(paths: &Paths, treatment: EntryKind, args: Add) -> Result<()> {
     let existing = Vec::from_iter(setting.live.iter().filter(is_same_prefix));
     let renewed = existing.iter().filter(|old| old.note == note).count();
     ensure!(
-        setting.live.len() - renewed + prefixes.len() <= MAX_ENTRIES,
+        setting.entry_count() - renewed + prefixes.len() <= MAX_ENTRIES,
         hint!(
             "there is room for {MAX_ENTRIES} live entries",
             "put long lists in a file, named under [lists]"
@@ -204,7 +202,10 @@ fn remove(paths: &Paths, treatment: EntryKind, args: Remove) -> Result<()> {
             && (args.note.is_none() || entry.note == args.note)
             && (prefixes.is_empty() || prefixes.binary_search(&entry.prefix).is_ok())
     };
-    let change = Change::begin(paths, &args.options)?;
+    let change = match prefixes.is_empty() {
+        true => Change::begin(paths, &args.options)?,
+        false => Change::begin_near(paths, &args.options, &prefixes)?,
+    };
     let live = &change.state().in_force().live;
     let removed = BTreeSet::from_iter(live.iter().filter(|it| is_removed(it)).map(|it| it.prefix));
     if let (None, Some(absent)) = (&args.note, prefixes.iter().find(|it| !removed.contains(it))) {

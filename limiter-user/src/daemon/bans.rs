@@ -44,7 +44,8 @@ impl Bans {
             return Ok(());
         }
         let options = Options::default();
-        let change = Change::begin(paths, &options)?;
+        let near = Vec::from_iter(offences.iter().map(|it| it.address.to_canonical().into()));
+        let change = Change::begin_near(paths, &options, &near)?;
         let setting = change.state().in_force();
         let Some(id) = setting.policy else {
             return Ok(());

@@ -154,7 +154,7 @@ impl Worker {
         if outcome.observes {
             tracing::warn!("{}", messages::PANIC_SWITCH);
         }
-        let (Ok(state), Ok(devices)) = (self.folder.read(), devices()) else {
+        let (Ok(state), Ok(devices)) = (self.folder.read_recent(), devices()) else {
             return;
         };
         if state.has_interfaces() {

@@ -39,7 +39,7 @@ use crate::paths::Paths;
 use crate::process::{RESTART_AFTER, runtime, start_logging, stop_signal};
 use crate::recent::Recent;
 use crate::sampled_event::SampledEvent;
-use crate::state::{State, StateDir, StateFile, StateWatch};
+use crate::state::{ArchivedAddresses, State, StateDir, StateFile, StateWatch};
 
 /// The state is read at least this often, in case a command died before it could call.
 const POLL_EVERY: Duration = Duration::from_secs(5);
@@ -74,6 +74,7 @@ pub fn run(paths: &Paths, options: Options) -> Result<()> {
     let (pins, now) = (Pins::new(&paths.pin_dir), Timestamp::now());
     let daemon = Daemon {
         state: StateWatch::new(&folder),
+        archived: ArchivedAddresses::default(),
         folder,
         panic_switch: false,
         http: HttpTier::new(
@@ -101,6 +102,7 @@ pub fn run(paths: &Paths, options: Options) -> Result<()> {
 struct Daemon {
     folder: StateDir,
     state: StateWatch,
+    archived: ArchivedAddresses,
     /// The panic switch, turned on by a command that may be unable to save it.
     panic_switch: bool,
     http: HttpTier,
@@ -262,7 +264,8 @@ impl Daemon {
 
     async fn follow(&mut self) -> Result<()> {
         let read = self.state.refresh();
-        self.poll_at = Instant::now() + lasts_for(&self.state);
+        let read = read.and(self.archived.refresh(&self.folder, self.state.in_force()));
+        self.poll_at = Instant::now() + lasts_for(&self.state, &self.archived);
         let outcome = read.and(self.match_state().await);
         let fault = outcome.as_ref().err().map(|error| format!("{error:#}"));
         if let Some(new) = fault.as_ref().filter(|_| fault != self.fault) {
@@ -278,7 +281,9 @@ impl Daemon {
         let exported = self.exporter.follow(setting.policy, &self.folder).await;
         let before = self.http.sockets.listening();
         self.http
-            .follow(setting, self.panic_switch, |id| self.folder.applied(id))
+            .follow(setting, &self.archived, self.panic_switch, |id| {
+                self.folder.applied(id)
+            })
             .await?;
         for (section, address) in self.http.sockets.listening() {
             if !before.contains(&(section, address.clone())) {
@@ -334,13 +339,17 @@ fn notify(state: NotifyState<'_>) {
 }
 
 /// How long until a trial ends, or an entry that the HTTP tier holds.
-fn lasts_for(state: &State) -> Duration {
+fn lasts_for(state: &State, archived: &ArchivedAddresses) -> Duration {
     let setting = state.in_force();
     let entries = setting.live.iter().filter(|_| setting.serves_http);
-    let entry = entries.filter_map(|it| it.expires).min().map(|end| {
-        let left = end.duration_since(Timestamp::now()).try_into();
-        EXPIRE_EVERY.max(left.unwrap_or_default())
-    });
+    let entry = entries
+        .filter_map(|it| it.expires)
+        .chain(archived.until)
+        .min()
+        .map(|end| {
+            let left = end.duration_since(Timestamp::now()).try_into();
+            EXPIRE_EVERY.max(left.unwrap_or_default())
+        });
     let trial = state.trial.iter().map(|trial| trial.time_left());
     trial.chain(entry).fold(POLL_EVERY, Duration::min)
 }

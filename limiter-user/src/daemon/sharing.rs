@@ -136,7 +136,7 @@ impl Sharing {
         if stamp == self.read {
             return Ok(());
         }
-        let state = self.folder.read()?;
+        let state = self.folder.read_recent()?;
         if state.began != self.agreed.began {
             // The state was lost. Its entries were not removed, and must not be on the other boxes.
             self.agreed = SyncBase {
@@ -157,8 +157,11 @@ impl Sharing {
                 self.stamp.clear();
             }
         }
-        let shared = setting.live.iter().filter(|_| self.store.is_some());
-        (self.read, self.policy, self.here) = (stamp, setting.policy, rows(shared));
+        self.here = match self.store {
+            Some(_) => rows(self.folder.read()?.confirmed.live.iter()),
+            None => Rows::new(),
+        };
+        (self.read, self.policy) = (stamp, setting.policy);
         Ok(())
     }
 }

@@ -13,7 +13,7 @@ use super::message::{Answer, Command, Live, Query};
 use super::sockets::{Bound, Sockets};
 use super::usage;
 use crate::process::Process;
-use crate::state::{Applied, Ban, Entry, EntryKind, PolicyId, Setting, StateFile};
+use crate::state::{Applied, ArchivedAddresses, Ban, Entry, PolicyId, Setting, StateFile};
 
 /// Long enough to load the largest lists on a busy machine.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -45,10 +45,11 @@ impl HttpTier {
     pub async fn follow(
         &mut self,
         setting: &Setting,
+        archived: &ArchivedAddresses,
         observes_anyway: bool,
         load: impl FnOnce(PolicyId) -> Result<Applied>,
     ) -> Result<()> {
-        let mut live = Live::of(setting);
+        let mut live = Live::of(setting, archived);
         live.observe |= observes_anyway;
         let Some(id) = setting.policy else {
             self.close().await;
@@ -210,14 +211,8 @@ impl HttpTier {
 }
 
 impl Live {
-    fn of(setting: &Setting) -> Self {
-        let prefixes = |treatment| {
-            let entries = setting
-                .live
-                .iter()
-                .filter(|entry| entry.treatment == treatment);
-            entries.map(|entry| entry.prefix).collect()
-        };
+    fn of(setting: &Setting, archived: &ArchivedAddresses) -> Self {
+        let [allow, deny] = archived.with_recent(setting);
         let ban = |(entry, ban): (&Entry, &Ban)| {
             Some(limiter_http::internal::Ban {
                 prefix: entry.prefix,
@@ -226,8 +221,8 @@ impl Live {
             })
         };
         Self {
-            allow: prefixes(EntryKind::Allow),
-            deny: prefixes(EntryKind::Deny),
+            allow,
+            deny,
             bans: setting.bans().filter_map(ban).collect(),
             observe: setting.observe,
         }

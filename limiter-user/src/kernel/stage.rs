@@ -81,6 +81,30 @@ impl<'a> Stage<'a> {
         Ok(slot)
     }
 
+    /// The slot of the archive that `digest` names. `build` runs only if it is not there yet.
+    pub fn archive(
+        &mut self,
+        digest: &[u8; 32],
+        build: impl FnOnce(&Kernel) -> Result<Vec<Node>>,
+    ) -> Result<u32> {
+        let name = bytemuck::pod_read_unaligned(&digest[..8]);
+        let named = |slot: u32| &self.kernel.shared().archives[slot as usize];
+        let tree_slot = |slot| 2 * SLOTS + slot;
+        let is_taken =
+            |&slot: &u32| (self.taken.iter()).any(|it| it.archive_slot() == Some(tree_slot(slot)));
+        if let Some(slot) = (0..SLOTS).find(|it| is_taken(it) && named(*it).get() == name) {
+            return Ok(slot);
+        }
+        let slot = (0..SLOTS)
+            .find(|it| !is_taken(it))
+            .context("no free slot for live entries")?;
+        let map = tree_map(&build(self.kernel)?)?;
+        (self.kernel).install(vec![(Slots::Trees, tree_slot(slot), map)])?;
+        named(slot).set(name);
+        self.taken.push(Selection::default().with_archive(slot));
+        Ok(slot)
+    }
+
     /// The one step. `serial` names the state that this carries out.
     pub fn publish(&self, confirmed: Side<'_>, trial: Option<(Side<'_>, Ticks)>, serial: u64) {
         self.kernel.select(confirmed, trial);
@@ -99,7 +123,7 @@ impl<'a> Stage<'a> {
         let selected = self.kernel.shared().generation.selections();
         let trees: Vec<u32> = selected
             .iter()
-            .flat_map(|it| [it.rule_slot(), it.live_slot()])
+            .flat_map(|it| [it.rule_slot(), it.live_slot(), it.archive_slot()])
             .flatten()
             .collect();
         let tables: Vec<u32> = self

@@ -3,6 +3,7 @@
 //! ```text
 //! lock                 orders the commands that change something
 //! state.json           a `State`, with the version of the whole folder
+//! entries/DIGEST       most of its live entries, if they are many
 //! policies/ID.toml     each policy that the state names,
 //! policies/ID.lists    its lists as they were read, and
 //! policies/ID.index    the same, for looking one address up
@@ -24,7 +25,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Applied, PRIVATE, PolicyId, StagedFile, State, VERSION, list_index};
+use super::{Applied, PRIVATE, PolicyId, StagedFile, State, VERSION, archive, list_index};
 
 const STATE: &str = "state.json";
 const POLICY_FILES: [&str; 3] = ["index", "lists", "toml"];
@@ -50,7 +51,7 @@ pub enum Durability {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{} is damaged: restore it, or move it away and run limiter apply", .0.display())]
-pub struct DamagedState(PathBuf);
+pub struct DamagedState(pub(super) PathBuf);
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -136,6 +137,28 @@ impl StateDir {
 
     /// The state as it stands now: empty if none was ever saved.
     pub fn read(&self) -> Result<State> {
+        self.read_with_archives_if(|_| true)
+    }
+
+    /// The same, but archived entries may be left out.
+    pub fn read_recent(&self) -> Result<State> {
+        self.read_with_archives_if(|it| it.has_archive() && !it.expiry.are_dates_valid())
+    }
+
+    fn read_with_archives_if(&self, needs_them: fn(&State) -> bool) -> Result<State> {
+        loop {
+            let mut state = self.read_file()?;
+            match needs_them(&state).then(|| self.unarchive(&mut state)) {
+                // A command has replaced the archive meanwhile.
+                Some(Err(_)) if self.read_file()?.serial != state.serial => continue,
+                loaded => loaded.transpose()?,
+            };
+            state.expire();
+            return Ok(state);
+        }
+    }
+
+    fn read_file(&self) -> Result<State> {
         let path = self.state_file();
         let damaged = || DamagedState(path.clone());
         let bytes = match fs::read(&path) {
@@ -156,22 +179,22 @@ impl StateDir {
         };
         let file = path.display();
         ensure!(
-            version == VERSION,
+            (1..=VERSION).contains(&version),
             hint!(
-                "{file} has format version {version}, and this build reads version {VERSION}",
+                "{file} has format version {version}, and this build reads up to version {VERSION}",
                 "the newer limiter that wrote it"
             )
         );
-        let mut state = read.with_context(damaged)?.state;
-        state.expire();
-        Ok(state)
+        Ok(read.with_context(damaged)?.state)
     }
 
-    /// The same, but a damaged state is copied to `state.json.damaged` and counts as empty.
+    /// [`Self::read`], but a damaged state is copied to `state.json.damaged` and counts as empty.
     pub fn read_or_reset(&self) -> Result<State> {
         self.read().or_else(|error| {
             let DamagedState(file) = error.downcast()?;
             let _ = fs::copy(&file, file.with_added_extension("damaged"));
+            let archives = self.disk.join(archive::FOLDER);
+            let _ = fs::rename(&archives, archives.with_added_extension("damaged"));
             Ok(State::default())
         })
     }
@@ -180,7 +203,7 @@ impl StateDir {
     /// call [`Self::clear_volatile`].
     pub fn stage(&self, state: &State, durability: Durability) -> Result<(Vec<StagedFile>, bool)> {
         let json = serde_json::to_vec(&Versioned {
-            version: VERSION,
+            version: if state.has_archive() { VERSION } else { 1 },
             state,
         })?;
         self.write_in(durability, |folder| {

@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Ban, Setting, covering};
 
+/// Longer lists belong in list files.
+pub const MAX_ENTRIES: usize = 100_000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum EntryKind {

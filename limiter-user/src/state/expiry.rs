@@ -48,6 +48,16 @@ pub struct Expiry {
 }
 
 impl Expiry {
+    /// Whether the entries' dates still hold: the host has not rebooted, and the date was not set.
+    pub(super) fn are_dates_valid(&self) -> bool {
+        let now = Clocks::now();
+        self.clocks.as_ref().is_some_and(|saved| {
+            let elapsed = now.uptime.saturating_sub(saved.uptime);
+            let step = now.date.duration_since(saved.date) - elapsed.try_into().unwrap_or_default();
+            saved.boot_id == now.boot_id && step.abs() < SMALLEST_STEP
+        })
+    }
+
     pub(super) fn mark_saved(&mut self) {
         self.clocks = Some(Clocks::now());
     }

@@ -1,6 +1,7 @@
 //! What should be in force, as the state folder keeps it across commands and reboots.
 
 mod applied;
+mod archive;
 mod ban;
 mod dir;
 mod entry;
@@ -17,9 +18,10 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 pub use applied::{Applied, PolicyId, Proposal, require_not_empty};
+pub use archive::{ArchivedAddresses, MAX_RECENT};
 pub use ban::Ban;
 pub use dir::{DamagedState, Durability, Lock, StateDir, is_disk_fault};
-pub use entry::{Entry, EntryKind};
+pub use entry::{Entry, EntryKind, MAX_ENTRIES};
 pub use file::StateFile;
 use jiff::Timestamp;
 use limiter_policy::XdpMode;
@@ -30,8 +32,8 @@ pub use watch::{FileStamp, StateWatch};
 
 use crate::net::Device;
 
-/// The format of everything in the state folder.
-const VERSION: u32 = 1;
+/// The format of everything in the state folder. One without an archive is still of version 1.
+const VERSION: u32 = 2;
 /// The mode of its files. A policy may hold a store's password.
 pub const PRIVATE: u32 = 0o600;
 
@@ -62,7 +64,11 @@ pub struct Setting {
     pub serves_http: bool,
     /// The panic switch.
     pub observe: bool,
+    /// All live entries, unless there is an archive.
     pub live: Vec<Entry>,
+    /// [`StateDir::read`] leaves none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub archive: Option<archive::Archive>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -127,6 +133,10 @@ impl State {
     /// Whether either side of a trial does.
     pub fn wants(&self, device: &Device) -> bool {
         self.settings().any(|it| it.wants(device))
+    }
+
+    pub fn has_archive(&self) -> bool {
+        self.settings().any(|it| it.archive.is_some())
     }
 
     pub fn has_interfaces(&self) -> bool {

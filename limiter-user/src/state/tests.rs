@@ -56,7 +56,7 @@ fn a_damaged_state_is_kept_and_costs_no_stored_policy() {
     assert_eq!(folder.oldest_policy().unwrap().id, applied.id);
     assert_eq!(fs::read(folder.find("state.json.damaged")).unwrap(), b"{");
 
-    fs::write(folder.state_file(), r#"{"version": 2, "state": 0}"#).unwrap();
+    fs::write(folder.state_file(), r#"{"version": 3, "state": 0}"#).unwrap();
     assert!(folder.read_or_reset().is_err());
 }
 

@@ -24,7 +24,7 @@ impl FileStamp {
     }
 }
 
-/// The state as it was last read.
+/// The state as [`StateDir::read_recent`] last gave it.
 pub struct StateWatch {
     folder: StateDir,
     stamp: Option<FileStamp>,
@@ -42,10 +42,13 @@ impl StateWatch {
 
     /// Reads the file if it has changed. Trials end and entries expire even if that fails.
     pub fn refresh(&mut self) -> Result<()> {
+        if self.state.has_archive() && !self.state.expiry.are_dates_valid() {
+            self.invalidate();
+        }
         self.state.expire();
         let stamp = FileStamp::of(&self.folder.state_file());
         if stamp.is_none() || stamp != self.stamp {
-            (self.state, self.stamp) = (self.folder.read()?, stamp);
+            (self.state, self.stamp) = (self.folder.read_recent()?, stamp);
         }
         Ok(())
     }

@@ -26,7 +26,7 @@ impl Banned {
         if status.bans == 0 {
             return Ok(Self::default());
         }
-        let state = StateDir::new(&paths.state_dir).read()?;
+        let state = StateDir::new(&paths.state_dir).read_recent()?;
         let entries = || state.in_force().bans().map(|(entry, _)| entry);
         let banned: AddressSet = entries().map(|it| it.prefix).collect();
         for it in events {

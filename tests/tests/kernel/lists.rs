@@ -8,6 +8,7 @@ use std::{fs, thread};
 
 use ipnet::IpNet;
 use limiter_tests::address::Family::{self, V4, V6};
+use limiter_tests::http::Daemon;
 use limiter_tests::{Lab, Outcome, Packet, Program, corpus, eventually};
 
 use crate::support::{PORT, assert_mentions, quota, tally};
@@ -231,4 +232,40 @@ fn host_only_every_prefix_of_a_published_list_is_refused() {
             );
         }
     }
+}
+
+#[test]
+fn archived_and_recent_entries_hold_together_in_both_tiers() {
+    let Some(lab) = Lab::new() else { return };
+    lab.apply("[decide]\nlisten = '127.0.0.1:8081'");
+    let address = |n: u32| IpAddr::from(Ipv4Addr::from_bits(0x6440_0000 + 2 * n));
+    let many = String::from_iter((0..600).map(|n| format!(" {}", address(n))));
+    lab.limiter(&format!("allow add {}", address(1000)));
+    lab.limiter(&format!("deny add{many}"));
+    let archive = || fs::read_dir(lab.path("state/entries")).unwrap().next();
+    let archive = || archive().unwrap().unwrap().path();
+    let (first, _daemon) = (archive(), Daemon::start(&mut lab.command("run")));
+
+    let already = lab.limiter(&format!("deny add {}", address(5)));
+    assert_mentions(&already, &["already"]);
+    lab.limiter(&format!("allow add {}", address(6)));
+    lab.limiter(&format!("deny add {}", address(700)));
+    let allowed = lab.limiter(&format!("deny add {}", address(1000)));
+    assert_mentions(&allowed, &["Allow wins"]);
+    assert_eq!(archive(), first);
+
+    let program = lab.ingress();
+    let is_let_in = |n| {
+        let status = lab.host.sh(&format!(
+            "curl -so /dev/null -w '%{{http_code}}' -H 'X-Forwarded-Uri: /' \
+             -H 'X-Forwarded-For: {}' 127.0.0.1:8081/check",
+            address(n)
+        ));
+        assert_eq!(passes(&program, address(n)), status != "403", "{n}");
+        status != "403"
+    };
+    let verdicts = || [5, 6, 700, 701, 1000].map(is_let_in);
+    assert_eq!(verdicts(), [false, true, false, true, true]);
+    lab.limiter(&format!("deny remove {}", address(5)));
+    assert_eq!(verdicts(), [true, true, false, true, true]);
 }

@@ -134,7 +134,7 @@ fn host_only_pins_of_another_layout_are_replaced_and_never_read() {
     lab.apply(&quota("site", 5, ""));
     drop(inbound(&lab, V4.caller(3), 80));
     lab.host
-        .sh("cd /sys/fs/bpf/limiter; mv maps-v2 maps-v0; mv build-* build-0");
+        .sh("cd /sys/fs/bpf/limiter; mv maps-v3 maps-v0; mv build-* build-0");
     assert_mentions(
         &lab.command("deny add 198.51.100.1").fails_with(1),
         &["another version", "limiter apply"],
@@ -145,7 +145,7 @@ fn host_only_pins_of_another_layout_are_replaced_and_never_read() {
     lab.limiter("status --check");
     assert_eq!(
         lab.host.sh("cd /sys/fs/bpf/limiter; echo maps-*"),
-        "maps-v2\n"
+        "maps-v3\n"
     );
     assert_eq!(passed(&lab, 2, PORT), 5);
     let flows_were_kept = &lab.json("explain 198.51.100.3")["verified"];
@@ -199,7 +199,7 @@ fn host_only_an_upgrade_from_the_last_release_breaks_no_connection() {
     assert_eq!(status.rule("strays").seen() + status.rule("udp").seen(), 0);
     assert_eq!([8, 9].map(|caller| passed(&lab, caller, PORT)), [5, 0]);
     let folders = lab.host.sh("cd /sys/fs/bpf/limiter; echo maps-*");
-    assert_eq!(folders, "maps-v2\n");
+    assert_eq!(folders, "maps-v3\n");
 }
 
 /// tests/fixtures/state-v1 is never written again: a new format gets a folder beside it.

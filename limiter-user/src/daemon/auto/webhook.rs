@@ -66,7 +66,7 @@ impl Webhook {
 }
 
 fn url_in_force(folder: &StateDir) -> Result<Option<String>> {
-    let Some(id) = folder.read()?.in_force().policy else {
+    let Some(id) = folder.read_recent()?.in_force().policy else {
         return Ok(None);
     };
     let url = match &folder.policy(id)?.1.auto {

@@ -1,0 +1,270 @@
+//! Keeps most live entries out of `state.json`, so that adding one costs the same however many
+//! there are.
+//!
+//! An archive is an immutable file, `entries/DIGEST`, with an entry on each line, as JSON, in the
+//! order of their prefixes. A change that reads only the lines near its own addresses, and leaves
+//! those as they are, rewrites neither the file nor its table in the kernel. Any other change works
+//! on all entries, and archives them anew. Bans are short-lived, and are never archived.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
+use jiff::Timestamp;
+use limiter_policy::AddressSet;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{DamagedState, Entry, EntryKind, PRIVATE, Setting, StagedFile, State, StateDir};
+
+/// How many allow and deny entries a setting holds outside an archive.
+pub const MAX_RECENT: usize = 500;
+pub(super) const FOLDER: &str = "entries";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Archive {
+    #[serde(with = "hex")]
+    pub digest: [u8; 32],
+    /// Some may have expired since.
+    entries: usize,
+    /// The lengths of its prefixes, so that a search tries no others.
+    lengths: BTreeSet<u8>,
+    /// Those of its entries that have been copied into the setting.
+    #[serde(skip)]
+    loaded: HashSet<Entry>,
+}
+
+fn order(prefix: IpNet) -> (IpAddr, u8) {
+    (prefix.network(), prefix.prefix_len())
+}
+
+impl Setting {
+    /// Archived ones included, of which some may have expired.
+    pub fn entry_count(&self) -> usize {
+        let archive = self.archive.as_ref();
+        self.live.len() + archive.map_or(0, |it| it.entries - it.loaded.len())
+    }
+
+    /// The entries that are in no archive.
+    fn recent(&self) -> impl Iterator<Item = &Entry> {
+        let is_archived = |entry| (self.archive.iter()).any(|it| it.loaded.contains(entry));
+        self.live.iter().filter(move |it| !is_archived(*it))
+    }
+
+    fn has_too_many_recent(&self) -> bool {
+        self.recent().filter(|it| it.ban.is_none()).count() > MAX_RECENT
+    }
+
+    /// Whether it can no longer be saved beside the archive that it has.
+    pub fn has_outgrown_archive(&self) -> bool {
+        self.archive.as_ref().is_some_and(|archive| {
+            let kept = self.live.len() - self.recent().count();
+            kept != archive.loaded.len() || self.has_too_many_recent()
+        })
+    }
+}
+
+impl StateDir {
+    fn archive_file(&self, digest: &[u8; 32]) -> PathBuf {
+        self.path().join(FOLDER).join(hex::encode(digest))
+    }
+
+    fn in_archive<T>(&self, archive: &Archive, read: impl FnOnce(File) -> Result<T>) -> Result<T> {
+        let path = self.archive_file(&archive.digest);
+        (File::open(&path).map_err(Into::into).and_then(read))
+            .with_context(|| format!("reading its entries in {}", path.display()))
+            .with_context(|| DamagedState(self.state_file()))
+    }
+
+    /// All of an archive's entries, expired or not.
+    pub fn archived(&self, archive: &Archive) -> Result<Vec<Entry>> {
+        self.in_archive(archive, |file| {
+            let text = io::read_to_string(file)?;
+            ensure!(
+                Sha256::digest(&text)[..] == archive.digest,
+                "the file has changed"
+            );
+            Ok((text.lines().map(serde_json::from_str)).collect::<Result<_, _>>()?)
+        })
+    }
+
+    /// Moves all archived entries back into their settings.
+    pub(super) fn unarchive(&self, state: &mut State) -> Result<()> {
+        for setting in state.settings_mut() {
+            if let Some(archive) = setting.archive.take() {
+                let recent = std::mem::replace(&mut setting.live, self.archived(&archive)?);
+                setting.live.extend(recent);
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies into `setting` the archived entries that overlap any of `prefixes`.
+    pub fn load_near(&self, setting: &mut Setting, prefixes: &[IpNet]) -> Result<()> {
+        let Some(archive) = &mut setting.archive else {
+            return Ok(());
+        };
+        archive.loaded = self.in_archive(archive, |file| {
+            let (mut lines, mut found) = (Lines::new(file)?, HashSet::new());
+            for prefix in prefixes {
+                for &length in archive.lengths.range(..prefix.prefix_len()) {
+                    let wider = IpNet::new(prefix.addr(), length)?;
+                    lines.find(wider, |it| order(it) == order(wider), &mut found)?;
+                }
+                lines.find(*prefix, |it| prefix.contains(&it), &mut found)?;
+            }
+            let now = Timestamp::now();
+            found.retain(|it| it.end() > now);
+            Ok(found)
+        })?;
+        setting.live.extend(archive.loaded.iter().cloned());
+        Ok(())
+    }
+
+    /// Gives `state` the form in which it is saved. If the disk takes no archive, the entries stay
+    /// where they are.
+    pub fn archive(&self, state: &mut State) {
+        for setting in state.settings_mut() {
+            if let Some(archive) = &mut setting.archive {
+                setting.live.retain(|it| !archive.loaded.remove(it));
+            } else if setting.has_too_many_recent()
+                && let Ok(archive) = self.write_archive(&setting.live)
+            {
+                setting.archive = Some(archive);
+                setting.live.retain(|it| it.ban.is_some());
+            }
+        }
+    }
+
+    fn write_archive(&self, live: &[Entry]) -> Result<Archive> {
+        let mut entries = Vec::from_iter(live.iter().filter(|it| it.ban.is_none()));
+        entries.sort_by_key(|it| order(it.prefix));
+        let mut text = Vec::new();
+        for entry in &entries {
+            serde_json::to_writer(&mut text, entry)?;
+            text.push(b'\n');
+        }
+        let digest = Sha256::digest(&text).into();
+        let path = self.archive_file(&digest);
+        if !fs::read(&path).is_ok_and(|stored| stored == text) {
+            StagedFile::write(&path, &text, PRIVATE)?.commit()?;
+            File::open(self.path().join(FOLDER))?.sync_all()?;
+        }
+        Ok(Archive {
+            digest,
+            entries: entries.len(),
+            lengths: entries.iter().map(|it| it.prefix.prefix_len()).collect(),
+            loaded: HashSet::new(),
+        })
+    }
+
+    /// Deletes the archives that `saved`, which is on the disk, does not name.
+    pub fn remove_unused_archives(&self, saved: &State) {
+        let named = saved.settings().filter_map(|it| it.archive.as_ref());
+        let named = Vec::from_iter(named.map(|it| self.archive_file(&it.digest)));
+        let files = fs::read_dir(self.path().join(FOLDER));
+        for path in files.into_iter().flatten().flatten().map(|it| it.path()) {
+            if !named.contains(&path) {
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
+}
+
+/// An archive's file, for binary search.
+struct Lines {
+    file: BufReader<File>,
+    bytes: u64,
+}
+
+impl Lines {
+    fn new(file: File) -> io::Result<Self> {
+        let bytes = file.metadata()?.len();
+        let file = BufReader::with_capacity(512, file);
+        Ok(Self { file, bytes })
+    }
+
+    /// Goes to the first line that starts at `offset` or after it.
+    fn seek(&mut self, offset: u64) -> io::Result<()> {
+        self.file.seek(SeekFrom::Start(offset.saturating_sub(1)))?;
+        if offset > 0 {
+            self.file.skip_until(b'\n')?;
+        }
+        Ok(())
+    }
+
+    fn next(&mut self) -> Result<Option<Entry>> {
+        let line = (&mut self.file).lines().next().transpose()?;
+        Ok(line.map(|it| serde_json::from_str(&it)).transpose()?)
+    }
+
+    /// Takes the entries from `first` on, for as long as their prefixes are wanted.
+    fn find(
+        &mut self,
+        first: IpNet,
+        is_wanted: impl Fn(IpNet) -> bool,
+        found: &mut HashSet<Entry>,
+    ) -> Result<()> {
+        let (mut low, mut high) = (0, self.bytes);
+        while low < high {
+            let middle = low.midpoint(high);
+            self.seek(middle)?;
+            match self.next()? {
+                Some(entry) if order(entry.prefix) < order(first) => low = middle + 1,
+                _ => high = middle,
+            }
+        }
+        self.seek(low)?;
+        while let Some(entry) = self.next()?.filter(|it| is_wanted(it.prefix)) {
+            found.insert(entry);
+        }
+        Ok(())
+    }
+}
+
+/// What an archive allows and denies now, for the HTTP tier. Its file is read once.
+#[derive(Default)]
+pub struct ArchivedAddresses {
+    digest: Option<[u8; 32]>,
+    entries: Vec<Entry>,
+    allow: AddressSet,
+    deny: AddressSet,
+    /// When the first of the entries ends.
+    pub until: Option<Timestamp>,
+}
+
+impl ArchivedAddresses {
+    pub fn refresh(&mut self, folder: &StateDir, setting: &Setting) -> Result<()> {
+        let archive = setting.archive.as_ref().filter(|_| setting.serves_http);
+        let (digest, now) = (archive.map(|it| it.digest), Timestamp::now());
+        if digest != self.digest {
+            self.entries = archive.map_or(Ok(Vec::new()), |it| folder.archived(it))?;
+            self.digest = digest;
+        } else if self.until.is_none_or(|until| until > now) {
+            return Ok(());
+        }
+        self.entries.retain(|it| it.end() > now);
+        self.allow = addresses(&self.entries, EntryKind::Allow);
+        self.deny = addresses(&self.entries, EntryKind::Deny);
+        self.until = self.entries.iter().filter_map(|it| it.expires).min();
+        Ok(())
+    }
+
+    /// What is allowed and what is denied, with the entries that `setting` holds itself.
+    pub fn with_recent(&self, setting: &Setting) -> [AddressSet; 2] {
+        [
+            (&self.allow, EntryKind::Allow),
+            (&self.deny, EntryKind::Deny),
+        ]
+        .map(|(archived, kind)| AddressSet::union([archived, &addresses(&setting.live, kind)]))
+    }
+}
+
+fn addresses(entries: &[Entry], kind: EntryKind) -> AddressSet {
+    let of_kind = entries.iter().filter(|it| it.treatment == kind);
+    of_kind.map(|it| it.prefix).collect()
+}
