@@ -40,10 +40,16 @@ impl Ticks {
     }
 }
 
+/// What a bucket that is full at `full_at` would owe if it paid `price`.
+#[inline(always)]
+pub const fn debt_with(full_at: Ticks, now: Ticks, price: Ticks) -> Ticks {
+    Ticks(full_at.after(now).0 + price.0)
+}
+
 /// How long until a bucket of `capacity`, which is full at `full_at`, can pay `price`: zero if it can now.
 #[inline(always)]
 pub const fn shortfall(full_at: Ticks, now: Ticks, price: Ticks, capacity: Ticks) -> Ticks {
-    Ticks(full_at.after(now).0 + price.0).after(capacity)
+    debt_with(full_at, now, price).after(capacity)
 }
 
 /// Charges without a retry loop. Racing CPUs can each be admitted on the last token, but every

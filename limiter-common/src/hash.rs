@@ -7,7 +7,7 @@ use crate::gcra::Ticks;
 use crate::word::Word;
 
 /// A hash whose high bits choose a place in a table, and whose low bits tell keys apart there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable)]
 pub struct Hash(pub u64);
 
 impl Hash {

@@ -1,24 +1,34 @@
 //! The two programs, from a frame to its verdict.
 
+use core::ops::ControlFlow::{Break, Continue};
+
 use crate::flows::{self, CoarseTime, Sender, tcp};
 use crate::packet::{Frame, Kind, Packet, TcpFlags};
 use crate::rule_mask::RuleMask;
 use crate::rules::MAX_POLICY_RULES;
-use crate::verdict::{Counters, Datapath, PacketCtx, Reason, Scratch, Subprog, Verdict};
+use crate::verdict::{
+    Counters, Datapath, PacketCtx, Reason, Scratch, Subprog, Verdict, repeat_refusal,
+};
 
 /// Decides on a frame that arrives on `interface`, and counts it. `None` if it holds no IP.
-/// `parse` is [`packet::parse`](crate::packet::parse) on that frame.
+/// `start` is the frame's first buffer, and `parse` is [`packet::parse`](crate::packet::parse) on it all.
 #[inline(always)]
 pub fn ingress<D: Datapath, F: Frame + ?Sized>(
     datapath: &D,
     counters: &mut Counters,
     frame: &F,
+    start: &(impl Frame + ?Sized),
     parse: impl FnOnce(&mut Packet) -> bool,
-    interface: impl FnOnce() -> u32,
+    interface: impl Fn() -> u32,
 ) -> Option<Verdict> {
+    let refusal_key = match repeat_refusal(datapath, counters, start, &interface) {
+        Break(verdict) => return Some(verdict),
+        Continue(key) => key,
+    };
     datapath.with_scratch(
         #[inline(always)]
         |scratch| {
+            scratch.refusal_key = refusal_key;
             if !parse(&mut scratch.packet) {
                 return None;
             }
@@ -68,7 +78,7 @@ pub fn run<D: Datapath, F: Frame + ?Sized>(
         }
         Subprog::ClassifyFragment => return context.classify_fragment(rules, verdict),
         Subprog::Match => return context.apply_fields(rules, verdict),
-        Subprog::Overlay => return context.apply_overlay(rules, verdict),
+        Subprog::Overlay => return context.check_automatic_rule(rules, verdict),
         Subprog::Ban => return context.apply_ban(rules, verdict),
         Subprog::CheckAll => return context.check_all(rules, verdict),
         Subprog::CheckRule => return context.check_rule(rules, verdict),

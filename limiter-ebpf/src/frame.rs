@@ -81,7 +81,7 @@ pub fn parse(buffers: &impl Buffers, packet: &mut Packet) -> bool {
 }
 
 /// Reads only the first buffer, in place.
-struct First((usize, usize));
+pub struct First(pub (usize, usize));
 
 impl Frame for First {
     #[inline(always)]

@@ -18,7 +18,7 @@ use aya_ebpf::programs::{TcContext, XdpContext};
 use limiter_common::packet::Packet;
 use limiter_common::program;
 
-use crate::frame::Whole;
+use crate::frame::{Buffers, First, Whole};
 use crate::kernel::Kernel;
 
 #[xdp(frags)]
@@ -31,7 +31,8 @@ fn limiter_ingress(context: XdpContext) -> u32 {
     let interface = || context.ingress_ifindex() as u32;
     let parse = |packet: &mut Packet| frame::parse(&context, packet);
     let kernel = &Kernel::new(context.ctx);
-    match program::ingress(kernel, counters, &Whole(&context), parse, interface) {
+    let (whole, start) = (&Whole(&context), &First(context.first()));
+    match program::ingress(kernel, counters, whole, start, parse, interface) {
         Some(verdict) if verdict.is_answered() => {
             transmit::limiter_transmit(context.ctx, &counters.reply)
         }

@@ -169,7 +169,8 @@ impl Lab {
         command
     }
 
-    fn command_of(&self, binary: &Path, arguments: &str) -> Command {
+    /// The same, of another build.
+    pub fn command_of(&self, binary: &Path, arguments: &str) -> Command {
         let mut command = self.host.command(binary);
         command
             .args(arguments.split_whitespace())

@@ -3,6 +3,7 @@
 mod fields;
 mod lists;
 mod operating;
+mod released;
 mod sessions;
 mod syn_flood;
 mod tcp;
@@ -29,6 +30,8 @@ enum Section {
     Shapes,
     /// Block rules and automatic rules on packet fields, beside nftables
     Fields,
+    /// The program alone, beside the last release
+    Released,
     /// The program alone, with 100,000 listed prefixes
     Lists,
     /// The whole receive path over veth, beside nftables and hashlimit
@@ -55,6 +58,7 @@ pub fn run(Options { mut sections }: Options) -> Result<()> {
         Section::Floods => test_run::floods(),
         Section::Shapes => test_run::shapes(),
         Section::Fields => fields::run(),
+        Section::Released => released::run(),
         Section::Lists => lists::lookups(),
         Section::Wire => wire::run(),
         Section::Tcp => tcp::run(),

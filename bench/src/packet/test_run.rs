@@ -116,6 +116,8 @@ impl Rig {
         for _ in 0..100 {
             let options = TestRunOptions {
                 data_in: Some(trial.frame),
+                // The verdict is the last one's. Between single packets, buckets would fill.
+                repeat: 10_000,
                 ..TestRunOptions::new()
             };
             dropped += usize::from(driver.test_run(options)?.return_value == XDP_DROP);
@@ -159,22 +161,28 @@ pub fn floods() -> Result<()> {
         sources,
         cores,
     };
-    for (name, trial, target) in [
-        ("one source, one core", trial(&udp, 1, 1), 1.3),
-        ("one source, two cores", trial(&udp, 1, 2), 1.5),
-        ("random sources, one core", trial(&udp, RANDOM, 1), 4.5),
-        ("random sources, two cores", trial(&udp, RANDOM, 2), 4.5),
-        ("SYNs, one source, one core", trial(&syn, 1, 1), 1.3),
-        (
-            "SYNs, random sources, one core",
-            trial(&syn, RANDOM, 1),
-            4.5,
-        ),
+    for (name, sources, target) in [
+        ("one source", 1, 2.5),
+        ("256 sources", 256, 2.0),
+        ("4,096 sources", 4096, 2.0),
+        ("random sources", RANDOM, 6.0),
     ] {
-        rig.against_textbook(name, trial, Target::AtLeast(target))?;
+        for (how, frame, cores) in [
+            ("one core", &udp, 1),
+            ("two cores", &udp, 2),
+            ("SYNs", &syn, 1),
+        ] {
+            let (name, trial) = (format!("{name}, {how}"), trial(frame, sources, cores));
+            rig.against_textbook(&name, trial, Target::AtLeast(target))?;
+        }
     }
-    let botnet = trial(&udp, 256, 1);
-    rig.against_textbook("256 sources, all over their limit", botnet, Target::None)?;
+    let by_default = protected(&rule("flood", "").replace("callers", "# callers"))?;
+    let small = by_default.ingress();
+    let small = Trial {
+        program: small.fd(),
+        ..trial(&udp, RANDOM, 1)
+    };
+    rig.against_textbook("random sources, the default room", small, Target::None)?;
     let [one, two] = rig.compare([trial(&udp, 1, 1), trial(&udp, 1, 2)])?;
     let name = format!("ours, one source, two cores ÷ one: {two:.1} ÷ {one:.1} ns");
     report::ratio(&name, two / one, Target::AtMost(1.15));

@@ -37,12 +37,11 @@ pub fn compile(spec: &Spec<'_>) -> Result<Compiled, TooManyOverlaps> {
     for (slot, rule) in spec.rules.iter().enumerate() {
         let (only, conditions) = (RuleMask::only(slot), rule.conditions);
         let is_total = rule.keying == Keying::Total;
-        let drops = rule.action == Action::Drop && !rule.observes;
         let uses_tcp = conditions.of_tcp().iter().any(|it| !it.is_empty());
         let later = &(Fragment::Later as u16);
         rules.all |= only;
         rules.totals |= only.when(is_total && rule.gcra.is_some());
-        rules.checked_first |= only.when(drops && (is_total || rule.gcra.is_none()));
+        rules.checked_first |= only.when(rule.drops() && (is_total || rule.gcra.is_none()));
         rules.any_port |= only.when(!conditions.has_ports());
         rules.ip_only |=
             only.when(!conditions.has_ports() && !uses_tcp && conditions.payload.is_empty());
@@ -93,9 +92,20 @@ impl RuleSpec<'_> {
         self.per_destination.is_some() || self.per_port
     }
 
+    fn drops(&self) -> bool {
+        self.action == Action::Drop && !self.observes
+    }
+
+    fn has_one_bucket(&self) -> bool {
+        self.keying == Keying::Total && !self.is_per_target()
+    }
+
     fn compile(&self, table_slot: u32) -> Rule {
         let flag = |is_set: bool, flag: u16| if is_set { flag } else { 0 };
         let is_shared = self.gcra.is_some() && !matches!(self.keying, Keying::Address(_));
+        let repeats = self.gcra.is_some()
+            && self.drops()
+            && !(is_shared || self.counts_bytes || self.is_per_target());
         Rule {
             gcra: self.gcra.unwrap_or(Gcra::NEVER),
             key_masks: match self.keying {
@@ -108,8 +118,13 @@ impl RuleSpec<'_> {
             flags: flag(self.observes, Rule::OBSERVES)
                 | flag(self.counts_bytes, Rule::COUNTS_BYTES)
                 | flag(is_shared, Rule::SHARED)
+                | flag(repeats, Rule::REPEATS)
                 | flag(self.is_per_target(), Rule::PER_TARGET)
-                | flag(self.gcra.is_none(), Rule::BLOCKS),
+                | flag(self.gcra.is_none(), Rule::BLOCKS)
+                | flag(
+                    self.has_one_bucket() && !self.counts_bytes,
+                    Rule::TOTAL_EVENTS,
+                ),
             action: self.action as u8,
             name_bytes: self.name.len() as u8,
             port_mask: if self.per_port { u32::MAX } else { 0 },
@@ -130,8 +145,7 @@ impl RuleSpec<'_> {
     /// By default, enough for the sources of a spoofed flood, each of which holds its slot until
     /// one packet's debt is repaid.
     fn table_callers(&self) -> u32 {
-        let has_one_bucket = self.keying == Keying::Total && !self.is_per_target();
-        let Some(gcra) = self.gcra.filter(|_| !has_one_bucket) else {
+        let Some(gcra) = self.gcra.filter(|_| !self.has_one_bucket()) else {
             return 1;
         };
         self.callers.unwrap_or_else(|| {

@@ -109,6 +109,7 @@ impl Simulator {
         let mut before = self.tables.overlay.take();
         self.tables.overlay = compiled.map(|mut compiled| {
             self.counters.last_destination[1] = Zeroable::zeroed();
+            self.counters.empty_total = Zeroable::zeroed();
             compiled.rules.fields.tree_slot = FIRST_OVERLAY_TREE;
             for rule in &mut compiled.rules.rules {
                 rule.table_slot += FIRST_OVERLAY_TABLE as u32;
@@ -142,12 +143,13 @@ impl Simulator {
     pub fn ingress(&mut self, frame: &[u8], now: Duration) -> Option<Verdict> {
         self.tables.now = now;
         let mut parsed = Packet::UNREAD;
+        let holds_ip = parse(frame, &mut parsed);
         let parse = |packet: &mut Packet| {
-            let holds_ip = parse(frame, packet);
-            parsed = *packet;
+            *packet = parsed;
             holds_ip
         };
-        let verdict = program::ingress(&self.tables, &mut self.counters, frame, parse, || 0)?;
+        let counters = &mut self.counters;
+        let verdict = program::ingress(&self.tables, counters, frame, frame, parse, || 0)?;
         Some(verdict.with_traffic_of(&parsed))
     }
 

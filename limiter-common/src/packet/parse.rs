@@ -35,6 +35,8 @@ const OSPF: u8 = IpProto::Ospfigp as u8;
 const PIM: u8 = IpProto::Pim as u8;
 const VRRP: u8 = IpProto::Vrrp as u8;
 
+const DHCP_V4: [u16; 2] = [67, 68];
+const DHCP_V6: [u16; 2] = [546, 547];
 // The ports of RFC 5881 and RFC 7130.
 const BFD: u16 = 3784;
 const BFD_ECHO: u16 = 3785;
@@ -54,6 +56,40 @@ pub fn parse<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> bool {
 /// [`parse`] on the start of a frame; `None` if more of it might have shown more.
 #[inline(always)]
 pub fn parse_start<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Option<bool> {
+    match link(frame, packet) {
+        (IPV4, offset) => ipv4(frame, offset, packet)?,
+        (IPV6, offset) => ipv6(frame, offset, packet)?,
+        (next, _) => return (!matches!(next, VLAN | QINQ | OLD_QINQ)).then_some(false),
+    }
+    Some(true)
+}
+
+/// [`parse`] of unfragmented UDP and TCP with no IPv6 extension header, and of nothing else. It is
+/// short enough for the fields to stay in registers, and for those that nobody reads to cost nothing.
+#[inline(always)]
+pub fn parse_plain<F: Frame + ?Sized>(frame: &F) -> Option<Packet> {
+    let mut packet = Packet::UNREAD;
+    let (offset, dhcp_ports) = match link(frame, &mut packet) {
+        (IPV4, offset) => {
+            let header = &frame.load(offset).filter(|it| fragment_bits(it) == 0)?;
+            (offset + ipv4_header(header, &mut packet)?, DHCP_V4)
+        }
+        (IPV6, offset) => {
+            let header = &frame.load(offset)?;
+            (offset + ipv6_header(header, &mut packet)?, DHCP_V6)
+        }
+        _ => return None,
+    };
+    if !matches!(packet.protocol, UDP | TCP) {
+        return None;
+    }
+    transport(frame, offset, &mut packet, dhcp_ports)?;
+    Some(packet)
+}
+
+/// The type and offset of what follows the VLAN tags.
+#[inline(always)]
+fn link<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> (u16, usize) {
     let mut offset = EthHdr::LEN;
     let mut next = ether_type(frame, offset);
     if !matches!(next, IPV4 | IPV6) {
@@ -65,15 +101,8 @@ pub fn parse_start<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Option<
                 next = ether_type(frame, offset);
             }
         }
-        if !matches!(next, IPV4 | IPV6) {
-            return (!matches!(next, VLAN | QINQ | OLD_QINQ)).then_some(false);
-        }
     }
-    match next {
-        IPV4 => ipv4(frame, offset, packet)?,
-        _ => ipv6(frame, offset, packet)?,
-    }
-    Some(true)
+    (next, offset)
 }
 
 /// The type of what starts at `offset`. A frame that ends before it counts as one more tag.
@@ -136,15 +165,20 @@ fn ipv6_header(header: &[u8; Ipv6Hdr::LEN], packet: &mut Packet) -> Option<usize
     (header[offset_of!(Ipv6Hdr, vcf)] >> 4 == 6).then_some(Ipv6Hdr::LEN)
 }
 
+/// The flag for more fragments, and the offset.
+#[inline(always)]
+fn fragment_bits(header: &[u8; Ipv4Hdr::LEN]) -> u16 {
+    u16::from_be_bytes(field(header, offset_of!(Ipv4Hdr, frags))) & 0x3fff
+}
+
 #[inline(always)]
 fn ipv4<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Option<()> {
-    const MORE_FRAGMENTS: u16 = 0x2000;
     const FRAGMENT_OFFSET: u16 = 0x1fff;
 
     let header = &frame.load(offset)?;
     let length = ipv4_header(header, packet)?;
-    let fragment = u16::from_be_bytes(field(header, offset_of!(Ipv4Hdr, frags)));
-    if fragment & (MORE_FRAGMENTS | FRAGMENT_OFFSET) != 0 {
+    let fragment = fragment_bits(header);
+    if fragment != 0 {
         cold_path();
         let identifier = u16::from_be_bytes(field(header, offset_of!(Ipv4Hdr, id)));
         // IPv4 numbers the datagrams of each protocol apart.
@@ -163,7 +197,7 @@ fn ipv4<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Opt
     }
     match packet.protocol {
         ICMP => icmp(frame, offset + length, packet),
-        _ => transport(frame, offset + length, packet, [67, 68]),
+        _ => transport(frame, offset + length, packet, DHCP_V4),
     }
 }
 
@@ -203,7 +237,7 @@ fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Opt
     }
     match packet.protocol {
         ICMPV6 => icmpv6(frame, offset, packet),
-        _ => transport(frame, offset, packet, [546, 547]),
+        _ => transport(frame, offset, packet, DHCP_V6),
     }
 }
 

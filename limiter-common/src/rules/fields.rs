@@ -137,23 +137,26 @@ impl FieldTables {
 
     #[inline(always)]
     fn by_payload(&self, payload: &Payload) -> RuleMask {
-        let mut patterns = self.by_payload_length[usize::from(payload.length) % 32];
-        for start in [0, 4, 8, 12] {
-            if self.pattern_bytes as usize <= start || (patterns[0] | patterns[1]).is_empty() {
-                break;
-            }
-            for at in start..start + 4 {
-                let [low, high] = self.by_payload_byte[at][usize::from(payload.bytes[at])];
-                patterns = [patterns[0] & low, patterns[1] & high];
-            }
-        }
+        let fitting = &self.by_payload_length[usize::from(payload.length) % 32];
         let (mut satisfied, mut excepted) = (!self.needs_pattern, RuleMask::NONE);
-        for (patterns, by_patterns) in patterns.into_iter().zip(&self.by_patterns) {
-            if !patterns.is_empty() {
-                for (eight, by_eight) in patterns.0.to_le_bytes().into_iter().zip(by_patterns) {
-                    let [only, except] = by_eight[usize::from(eight)];
-                    (satisfied, excepted) = (satisfied | only, excepted | except);
+        for word in 0..PATTERN_WORDS {
+            let mut patterns = fitting[word];
+            for start in [0, 4, 8, 12] {
+                if patterns.is_empty() || self.pattern_bytes as usize <= start {
+                    break;
                 }
+                for at in start..start + 4 {
+                    patterns =
+                        patterns & self.by_payload_byte[at][usize::from(payload.bytes[at])][word];
+                }
+            }
+            let mut rest = patterns.0;
+            for by_eight in &self.by_patterns[word] {
+                if rest == 0 {
+                    break;
+                }
+                let [only, except] = by_eight[usize::from(rest as u8)];
+                (satisfied, excepted, rest) = (satisfied | only, excepted | except, rest >> 8);
             }
         }
         satisfied & !excepted

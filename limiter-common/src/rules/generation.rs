@@ -97,6 +97,8 @@ pub struct Side<'a> {
 #[repr(C)]
 pub struct Generation {
     word: Word,
+    /// How often it has been published.
+    changes: Word,
     /// Interface indexes, for the confirmed side and the one on trial.
     exempt: [[Word; MAX_EXEMPT]; 2],
 }
@@ -128,6 +130,12 @@ impl Generation {
         selection
     }
 
+    /// Tells `selection` from any earlier one that named the same slots.
+    #[inline(always)]
+    pub fn version(&self, selection: Selection) -> u64 {
+        self.changes.get() << 16 | u64::from(selection.0)
+    }
+
     /// The confirmed selection and the one on trial, whether or not its deadline has passed.
     pub fn selections(&self) -> [Selection; 2] {
         let word = self.word.get();
@@ -150,6 +158,7 @@ impl Generation {
         let trial = trial.map_or(0, |(side, deadline)| {
             (deadline.0 >> 32).max(1) << 32 | bits(1, side) << 16
         });
+        self.changes.set(self.changes.get() + 1);
         self.word.set(trial | bits(0, confirmed));
     }
 

@@ -4,6 +4,7 @@ use bytemuck::Zeroable;
 
 use super::acl::Held;
 use super::generation::{FIRST_OVERLAY, Generation, SLOTS};
+use super::refusal_cache::RefusalCache;
 use super::rule::{Rule, RuleSet};
 use super::table::Set;
 use super::tree::Trees;
@@ -35,6 +36,7 @@ pub struct Shared {
     pub published: Word,
     /// Names the archive of live entries in each slot. Only userspace reads it.
     pub archives: [Word; SLOTS as usize],
+    pub refusals: RefusalCache,
 }
 
 pub trait Maps: Trees {

@@ -4,6 +4,7 @@ pub mod acl;
 pub mod fields;
 pub mod generation;
 mod maps;
+pub mod refusal_cache;
 mod rule;
 pub mod table;
 pub mod tree;

@@ -71,6 +71,11 @@ impl Rule {
     pub const PER_TARGET: u16 = 8;
     /// It has no buckets, and never a token.
     pub const BLOCKS: u16 = 16;
+    /// It has one bucket, in which every packet costs the same.
+    pub const TOTAL_EVENTS: u16 = 32;
+    /// It drops, and a source's packets all cost the same in that source's own bucket. So its
+    /// refusals can be cached.
+    pub const REPEATS: u16 = 64;
 
     #[inline(always)]
     pub const fn has(&self, flag: u16) -> bool {

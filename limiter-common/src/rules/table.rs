@@ -37,15 +37,21 @@ impl Set {
 
     #[inline(always)]
     pub fn charge<A: Atomics>(&self, key: Hash, now: Ticks, price: Ticks) -> Room {
+        for way in 0..WAYS {
+            if self.tags[way].get() == key.0 {
+                add_debt::<A>(&self.full_at[way], now, price);
+                return Room::Enough;
+            }
+        }
+        // Stopping at the first free slot makes the branches predictable.
         let (mut way, mut earliest) = (0, u64::MAX);
         for candidate in 0..WAYS {
             let full_at = self.full_at[candidate].get();
-            if self.tags[candidate].get() == key.0 {
-                add_debt::<A>(&self.full_at[candidate], now, price);
-                return Room::Enough;
-            }
             if full_at < earliest {
                 (way, earliest) = (candidate, full_at);
+            }
+            if full_at <= now.0 {
+                break;
             }
         }
 

@@ -4,15 +4,15 @@ use core::hint::cold_path;
 use core::ops::ControlFlow::{self, Break, Continue};
 
 use super::context::{Datapath, PacketCtx, Subprog};
-use super::flood_clock::LastRefusal;
+use super::flood_clock::EmptyTotal;
 use super::outcome::{Reason, Verdict};
 use crate::action::Action;
-use crate::gcra::{Ticks, shortfall};
+use crate::gcra::{Ticks, debt_with};
 use crate::packet::{Frame, Kind};
 use crate::rate::Cost;
 use crate::rule_mask::{Refuser, RuleMask};
 use crate::rules::table::Room;
-use crate::rules::{MAX_POLICY_RULES, Rule, RuleSet, TABLE_SLOTS};
+use crate::rules::{MAX_POLICY_RULES, Rule, RuleSet};
 
 impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
     /// Only the first rule's plain answers are taken in line: few packets need more.
@@ -25,18 +25,20 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
         if verdict.rules().is_empty() {
             return Continue(verdict);
         }
-        if let Some(refuser) = self.repeated_refusal(verdict) {
-            return Break(verdict.dropped().by(refuser));
-        }
         let mut rest = verdict.rules();
         let mut first = rest.take_first(rules.checked_first);
         let rule = rules.rule(first);
-        if self.shortfall(rule) == Ticks(0) {
+        let (debt, capacity) = (self.least_debt(rule), rule.gcra.capacity());
+        if debt <= capacity {
             if rest.is_empty() {
+                let next = Ticks(debt.0 + rule.gcra.event_price().0);
+                self.cache_refusal(rule, Refuser::rule(first), next.after(capacity));
                 return Continue(verdict);
             }
         } else if self.is_plain_refusal(rule) {
-            return Break(self.refuse(rule, verdict.by(Refuser::rule(first))));
+            self.count_refusal(rule);
+            self.cache_refusal(rule, Refuser::rule(first), debt.after(capacity));
+            return Break(verdict.dropped().by(Refuser::rule(first)));
         } else {
             (first, rest) = (RuleMask::NONE, verdict.rules());
         }
@@ -45,22 +47,6 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
             true => Continue(checked.under(checked.rules() | first)),
             false => Break(checked),
         }
-    }
-
-    /// Never for a fragment that has credit.
-    #[inline(always)]
-    fn repeated_refusal(&mut self, verdict: Verdict) -> Option<Refuser> {
-        let (last, scratch) = (&self.counters.last_refusal, &*self.scratch);
-        if last.source != scratch.packet.source
-            || last.at != scratch.now
-            || last.matching != verdict.rules()
-            || last.selection != scratch.selection
-            || verdict.is(Reason::Admitted)
-        {
-            return None;
-        }
-        self.counters.rules[usize::from(last.table_slot) % TABLE_SLOTS].refused += 1;
-        Some(last.refuser)
     }
 
     /// Whether a packet for which `rule` has no token is simply dropped.
@@ -73,22 +59,24 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
             && (!rule.has(Rule::SHARED) || !self.may_overdraw())
     }
 
+    /// Whether the rule is known to have no token, without a search for its bucket.
     #[inline(always)]
-    fn refuse(&mut self, rule: &Rule, verdict: Verdict) -> Verdict {
-        self.counters.of(rule).refused += 1;
-        // A smaller packet might fit a rule of bytes, and another target has another bucket.
-        if !rule.has(Rule::COUNTS_BYTES | Rule::PER_TARGET) {
-            self.counters.last_refusal = LastRefusal {
-                at: self.scratch.now,
-                source: self.packet().source,
-                matching: verdict.rules(),
-                selection: self.scratch.selection,
-                table_slot: rule.table_slot as u8,
-                refuser: verdict.refuser(),
-                unused: 0,
-            };
+    pub(super) fn is_found_empty(&self, rule: &Rule) -> bool {
+        rule.has(Rule::BLOCKS)
+            || self.counters.empty_total == EmptyTotal::new(rule, self.scratch.now)
+    }
+
+    /// What the bucket would owe with this packet or, if it is found empty, just too much.
+    #[inline(always)]
+    pub(super) fn least_debt(&mut self, rule: &Rule) -> Ticks {
+        if self.is_found_empty(rule) {
+            return Ticks(u64::MAX);
         }
-        verdict.dropped()
+        let debt = self.debt(rule);
+        if rule.has(Rule::TOTAL_EVENTS) && debt > rule.gcra.capacity() {
+            self.counters.empty_total = EmptyTotal::new(rule, self.scratch.now);
+        }
+        debt
     }
 
     /// Checks every rule of the verdict, and leaves in it those that are to be charged.
@@ -136,15 +124,23 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
             Action::Challenge => Action::Drop,
             action => action,
         };
-        self.counters.of(rule).refused += 1;
+        self.count_refusal(rule);
+        // Not if an earlier rule has its own count of such packets to keep.
+        if !verdict.is(Reason::WouldRefuse) {
+            self.cache_refusal(rule, refuser, lacking);
+        }
         verdict.because(Reason::Refused).doing(action).by(refuser)
     }
 
     #[inline(always)]
-    pub(crate) fn shortfall(&self, rule: &Rule) -> Ticks {
+    fn debt(&self, rule: &Rule) -> Ticks {
         let full_at = self.datapath.full_at(rule, self.packet());
-        let (now, capacity) = (self.scratch.now, rule.gcra.capacity());
-        shortfall(full_at, now, self.price(rule), capacity)
+        debt_with(full_at, self.scratch.now, self.price(rule))
+    }
+
+    #[inline(always)]
+    pub(crate) fn shortfall(&self, rule: &Rule) -> Ticks {
+        self.debt(rule).after(rule.gcra.capacity())
     }
 
     #[inline(always)]

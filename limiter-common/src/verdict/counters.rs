@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::flood_clock::{FloodClock, LastRefusal};
+use super::flood_clock::{EmptyTotal, FloodClock};
 use super::outcome::Verdict;
 use super::samples::Sampler;
 use crate::flows::Tracker;
@@ -43,7 +43,9 @@ impl PacketCounts {
 #[repr(C)]
 pub struct Counters {
     pub clock: FloodClock,
-    pub last_refusal: LastRefusal,
+    /// How many more packets are looked up in the cache of refusals.
+    pub lookups_left: u64,
+    pub empty_total: EmptyTotal,
     /// For the policy, and for the overlay.
     pub last_destination: [LastDestination; 2],
     pub sampler: Sampler,

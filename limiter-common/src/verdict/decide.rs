@@ -5,6 +5,7 @@ use core::ops::ControlFlow::{self, Break, Continue};
 
 use super::context::{Datapath, PacketCtx, Subprog};
 use super::outcome::{Reason, Verdict};
+use super::repeat::NO_KEY;
 use crate::action::Action;
 use crate::flows::fragments::{self, FirstFragment};
 use crate::flows::{self, control, cookie};
@@ -49,11 +50,13 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
         verdict = self.find_rules(rules, verdict)?;
         if is_banned {
             cold_path();
+            // A ban goes by port, which the key may not.
+            self.scratch.refusal_key = NO_KEY;
             verdict = unless_settled(self.call(Subprog::Ban, verdict))?;
         }
         if self.datapath.shared().overlay_until.get() != 0 && !verdict.is_established() {
             cold_path();
-            verdict = unless_settled(self.call(Subprog::Overlay, verdict))?;
+            verdict = unless_settled(self.apply_overlay(rules, verdict))?;
         }
         // Every rule is checked before any is charged, so a refusal costs no tokens.
         verdict = self.check(rules, verdict)?;
@@ -185,10 +188,9 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
     }
 
     #[inline(always)]
-    pub(crate) fn apply_fields(&mut self, policy: &'a RuleSet, verdict: Verdict) -> Verdict {
-        let fields = &self.rule_set_of(policy, verdict.refuser()).fields;
-        let last = &mut self.counters.last_destination[usize::from(verdict.refuser().is_overlay())];
-        let packet = &self.scratch.packet;
+    pub(crate) fn apply_fields(&mut self, rules: &RuleSet, verdict: Verdict) -> Verdict {
+        let (last, packet) = (&mut self.counters.last_destination[0], &self.scratch.packet);
+        let fields = &rules.fields;
         verdict.under(fields.narrow(self.datapath, self.frame, packet, last, verdict.rules()))
     }
 

@@ -7,11 +7,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::address::Address;
 use crate::gcra::Ticks;
-use crate::rule_mask::{Refuser, RuleMask};
-use crate::rules::Maps;
-use crate::rules::generation::Selection;
+use crate::rules::{Maps, Rule};
 
 /// How many packets share a reading.
 const RUN: u64 = 16;
@@ -59,16 +56,20 @@ impl FloodClock {
     }
 }
 
-/// The last refusal on one CPU. Time stands still during a run, so a packet from the same source
-/// under the same rules is refused again, without the search for its bucket.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+/// The last bucket for all sources that a CPU found empty. Time stands still during a run, so it
+/// is still empty for the rest of that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub struct LastRefusal {
-    pub at: Ticks,
-    pub source: Address,
-    pub matching: RuleMask,
-    pub selection: Selection,
-    pub table_slot: u8,
-    pub refuser: Refuser,
-    pub unused: u32,
+pub struct EmptyTotal {
+    /// Plus one.
+    table_slot: u64,
+    at: Ticks,
+}
+
+impl EmptyTotal {
+    #[inline(always)]
+    pub fn new(rule: &Rule, at: Ticks) -> Self {
+        let table_slot = u64::from(rule.table_slot) + 1;
+        Self { table_slot, at }
+    }
 }

@@ -9,6 +9,7 @@ mod outcome;
 mod overdraft;
 mod overlay;
 mod record;
+mod repeat;
 pub mod samples;
 
 pub use context::{Datapath, PacketCtx, Scratch, Subprog, SynCookie};
@@ -16,3 +17,4 @@ pub use counters::{Counters, PacketCounts};
 pub use flood_clock::FloodClock;
 pub use outcome::{Reason, Verdict};
 pub use overdraft::greatest_overdraft;
+pub(crate) use repeat::repeat_refusal;

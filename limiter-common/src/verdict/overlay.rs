@@ -10,7 +10,7 @@ use crate::packet::{Frame, Kind};
 use crate::rule_mask::{Refuser, RuleMask};
 use crate::rules::{Rule, RuleSet};
 
-impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
+impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
     /// Only the first that matches counts a packet.
     #[inline(always)]
     pub(crate) fn apply_overlay(&mut self, policy: &RuleSet, verdict: Verdict) -> Verdict {
@@ -30,31 +30,52 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
             _ => overlay.matching(apparent_traffic(packet), packet),
         };
         if rules.meets(overlay.uses_fields) {
-            let in_overlay = verdict.under(rules).by(Refuser::overlay(RuleMask::NONE));
-            rules = self.call(Subprog::Match, in_overlay).rules();
+            let (fields, last) = (&overlay.fields, &mut self.counters.last_destination[1]);
+            rules = fields.narrow(datapath, self.frame, packet, last, rules);
         }
         if rules.is_empty() {
             return verdict;
         }
-        let packet = &self.scratch.packet;
         let only = rules.take_first(RuleMask::NONE);
-        let (rule, lacking) = (overlay.rule(only), self.shortfall(overlay.rule(only)));
-        let mut has_token = lacking == Ticks(0);
+        let (rule, counted) = (overlay.rule(only), verdict.by(Refuser::overlay(only)));
+        let caller = known::key(datapath, packet.family, packet.source);
+        // A return from a subprogram is slow where the kernel guards against speculation.
+        if self.is_found_empty(rule) && !known::may_be_known(datapath, caller) {
+            return self.refuse_automatically(policy, rule, counted);
+        }
+        self.call(Subprog::Overlay, counted)
+    }
+
+    /// Checks and charges the rule that the verdict has as its refuser. If the packet may go on, the
+    /// refuser is again what it is at the start.
+    #[inline(always)]
+    pub(crate) fn check_automatic_rule(
+        &mut self,
+        policy: &'a RuleSet,
+        verdict: Verdict,
+    ) -> Verdict {
+        let rule = self.refusing_rule(policy, verdict.refuser());
+        let mut has_token = self.least_debt(rule) <= rule.gcra.capacity();
         if !has_token {
+            let (datapath, packet) = (self.datapath, self.packet());
             let caller = known::key(datapath, packet.family, packet.source);
             match known::rank(datapath, caller, self.coarse_now()) {
-                Some(Rank::Verified) => return verdict.exempt(),
+                Some(Rank::Verified) => return verdict.by(Refuser::BAN).exempt(),
                 Some(Rank::Seen) => {
-                    has_token = rule.has(Rule::SHARED) && self.overdraws(rule, lacking)
+                    has_token = rule.has(Rule::SHARED) && self.overdraws(rule, self.shortfall(rule))
                 }
                 None => {}
             }
         }
         if has_token {
-            self.call(Subprog::ChargeRule, verdict.by(Refuser::overlay(only)));
-            return verdict;
+            self.call(Subprog::ChargeRule, verdict);
+            return verdict.by(Refuser::BAN);
         }
-        let verdict = verdict.by(Refuser::overlay(only));
+        self.refuse_automatically(policy, rule, verdict)
+    }
+
+    #[inline(always)]
+    fn refuse_automatically(&mut self, policy: &RuleSet, rule: &Rule, verdict: Verdict) -> Verdict {
         if rule.has(Rule::OBSERVES) || self.only_observes(policy) {
             self.counters.of(rule).would_refuse += 1;
             return verdict.because(Reason::WouldRefuse);

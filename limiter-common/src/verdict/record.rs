@@ -12,7 +12,7 @@ use crate::rate::Cost;
 use crate::rules::{Rule, RuleSet};
 
 impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
-    /// The one place that counts packets by their reason, and that samples them.
+    /// Counts a packet by its reason, and samples it. Only a repeated refusal does not come here.
     #[inline(always)]
     pub fn record(&mut self, verdict: Verdict) {
         *self.counters.packets.of(verdict) += 1;
@@ -24,7 +24,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
             cold_path();
             self.call(Subprog::Fragment, verdict);
         }
-        if self.counters.sampler.is_due(self.scratch.now) {
+        if !self.counters.sampler.skips(self.scratch.now) {
             cold_path();
             self.call(Subprog::Sample, verdict);
         }

@@ -65,12 +65,15 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Counts a packet. `now` may be early: that only delays the start of a window.
+    /// Passes over a packet, unless it is due. `now` may be early: that only delays the start of a
+    /// window.
     #[inline(always)]
-    pub fn is_due(&mut self, now: Ticks) -> bool {
-        let skip = self.skip;
-        self.skip = skip.wrapping_sub(1);
-        skip == 0 || now > self.window_ends
+    pub fn skips(&mut self, now: Ticks) -> bool {
+        let skips = self.skip != 0 && now <= self.window_ends;
+        if skips {
+            self.skip -= 1;
+        }
+        skips
     }
 
     /// Takes the packet that was due, and gives its weight.

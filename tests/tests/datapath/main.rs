@@ -4,6 +4,7 @@ mod control;
 mod flows;
 mod keys;
 mod ranks;
+mod repeats;
 mod sessions;
 
 use std::net::IpAddr;

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 
@@ -29,14 +29,6 @@ fn another_build(lab: &Lab) -> PathBuf {
         "cd {folder}; cp patched another-build; chmod +x another-build"
     ));
     lab.path("another-build")
-}
-
-fn run_build(lab: &Lab, build: &Path, arguments: &str) -> Command {
-    let mut command = lab.host.command(build);
-    command.args(arguments.split(' '));
-    command.arg("--config").arg(lab.path("limiter.toml"));
-    command.arg("--state-dir").arg(lab.path("state"));
-    command
 }
 
 fn program_id(lab: &Lab) -> u64 {
@@ -80,7 +72,7 @@ fn apply_and_upgrade_under_traffic(applies: u64) {
                 } else {
                     limiter_binary()
                 };
-                run_build(&lab, build, "apply").succeeds();
+                lab.command_of(build, "apply").succeeds();
             }
         });
         while !changes.is_finished() {
@@ -95,7 +87,7 @@ fn apply_and_upgrade_under_traffic(applies: u64) {
     assert_ne!(program_id(&lab), first_program);
     assert_eq!(received, [sent, 0, 0, 5]);
     assert_eq!(lab.status().rule("kept").admitted, 5);
-    run_build(&lab, &upgrade, "status --check").succeeds();
+    lab.command_of(&upgrade, "status --check").succeeds();
     assert_mentions(
         &lab.command("status --check").fails_with(1),
         &["another build"],
@@ -118,7 +110,7 @@ fn host_only_an_old_daemon_does_not_undo_an_upgrade() {
     lab.host.veth("eth1", &lab.client, "eth1");
     lab.write("limiter.toml", "interfaces = ['eth0', 'eth1']");
     let _daemon = Daemon::start(&mut lab.command("run"));
-    run_build(&lab, &another_build(&lab), "apply").succeeds();
+    lab.command_of(&another_build(&lab), "apply").succeeds();
     let upgraded = program_id(&lab);
     lab.host.sh("ip link del eth1");
     lab.host.veth("eth1", &lab.client, "eth1");
@@ -170,8 +162,9 @@ fn host_only_an_upgrade_from_the_last_release_breaks_no_connection() {
         ip route add 198.51.100.0/24 via 198.18.0.1");
     let strays = quota("strays", 1, "traffic = ['tcp-stray']\nper = 'total'");
     lab.write_policy(&(strays + &quota("udp", 5, "traffic = ['udp']")));
-    run_build(&lab, released.as_ref(), "apply").succeeds();
-    run_build(&lab, released.as_ref(), "deny add 198.51.100.9").succeeds();
+    lab.command_of(released.as_ref(), "apply").succeeds();
+    lab.command_of(released.as_ref(), "deny add 198.51.100.9")
+        .succeeds();
     let server = (address, 80).into();
     let connections = [
         open((&lab.client, V4.caller(1)), (&guest, server), server),
