@@ -237,7 +237,7 @@ fn host_only_every_prefix_of_a_published_list_is_refused() {
 #[test]
 fn archived_and_recent_entries_hold_together_in_both_tiers() {
     let Some(lab) = Lab::new() else { return };
-    lab.apply("[decide]\nlisten = '127.0.0.1:8081'");
+    lab.apply("trusted_proxies = '127.0.0.1'\n[decide]\nlisten = '127.0.0.1:8081'");
     let address = |n: u32| IpAddr::from(Ipv4Addr::from_bits(0x6440_0000 + 2 * n));
     let many = String::from_iter((0..600).map(|n| format!(" {}", address(n))));
     lab.limiter(&format!("allow add {}", address(1000)));

@@ -217,12 +217,12 @@ fn host_only_a_state_folder_of_version_1_opens() {
 
     let state = fs::read_to_string(lab.path("state/state.json")).unwrap();
     let mut state: serde_json::Value = serde_json::from_str(&state).unwrap();
-    state["version"] = 2.into();
+    state["version"] = 3.into();
     state["state"] = "of another shape".into();
     lab.write("state/state.json", state.to_string());
     assert_mentions(
         &lab.command("deny add 198.51.100.5").fails_with(1),
-        &["version 2", "newer"],
+        &["version 3", "newer"],
     );
 }
 
