@@ -11,7 +11,7 @@ use limiter_common::packet::Packet;
 use limiter_common::rate::{Cost, Unit};
 use limiter_common::rule_mask::RuleMask;
 use limiter_common::rules::acl::{self, AclResult};
-use limiter_common::rules::{Maps, Rule};
+use limiter_common::rules::{Maps, Rule, RuleSet};
 use limiter_common::verdict::greatest_overdraft;
 use limiter_policy::{Access, Mode, PacketRule, Policy, Tier};
 use serde::Serialize;
@@ -240,6 +240,20 @@ impl Explanation {
             AclResult::Banned(rules) => (self.standing, rules),
             AclResult::Ruled(rules) => (AddressStatus::Ruled, rules),
         };
+        let is_exempt = self.verified || self.trusted_proxy;
+        for (_, rule) in kernel
+            .overlay()
+            .filter(|_| !is_exempt)
+            .into_iter()
+            .flat_map(RuleSet::iter)
+        {
+            self.other_rules.push(OtherRule {
+                name: rule.name().to_owned(),
+                blocks: false,
+                shared: true,
+                words: "An automatic rule: `limiter attacks` shows its signature.".to_owned(),
+            });
+        }
         for (_, rule) in rules
             .iter()
             .filter(|(only, _)| !(*only & candidates).is_empty())

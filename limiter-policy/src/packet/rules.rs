@@ -129,7 +129,7 @@ fn action(field: &Field, rule: &PacketRule) -> Parsed<Action> {
     Err(field.problem(format!("`{}` {cause}", action.name()), help))
 }
 
-fn carries(kind: Traffic, protocol: u8) -> bool {
+pub(super) fn carries(kind: Traffic, protocol: u8) -> bool {
     match kind {
         Traffic::TcpSyn | Traffic::TcpStray | Traffic::Tcp => protocol == TCP,
         Traffic::Udp | Traffic::Session => protocol == UDP,
@@ -161,7 +161,7 @@ fn unsatisfiable(kind: Traffic, conditions: &Conditions) -> Option<&'static str>
 }
 
 /// Whether packets of this kind can be of one of the rule's `protocols`.
-fn fits_protocols(kind: Traffic, conditions: &Conditions) -> bool {
+pub(super) fn fits_protocols(kind: Traffic, conditions: &Conditions) -> bool {
     let only = &conditions.protocols.only;
     let has = |number: u8| only.is_empty() || only.iter().any(|it| it.contains(&number.into()));
     match kind {

@@ -6,6 +6,7 @@ use limiter_common::packet::TCP;
 use limiter_common::traffic::Traffic;
 
 use super::conditions::{PROTOCOLS, TCP_FLAGS};
+use super::rules::{carries, fits_protocols};
 use crate::describe::{amount_in_words, per_in_words, sources_in_words, worst_instant};
 use crate::text::{format_ports, series};
 use crate::{Limit, Mode, PacketRule, Per, Prefix, rate_in_words};
@@ -13,7 +14,14 @@ use crate::{Limit, Mode, PacketRule, Per, Prefix, rate_in_words};
 impl PacketRule {
     /// One sentence: who may send how much of what, and what happens to the rest.
     pub fn in_words(&self) -> String {
-        let kinds = self.traffic.iter().map(|kind| traffic_in_words(*kind));
+        let kinds = self.traffic.iter().copied();
+        let kinds = kinds.filter(|kind| fits_protocols(*kind, &self.conditions));
+        let kinds_count = kinds.clone().count();
+        let has_protocols = !self.conditions.protocols.only.is_empty();
+        let kinds = kinds.map(|kind| match kind {
+            Traffic::Other if has_protocols && kinds_count == 1 => "packets",
+            _ => traffic_in_words(kind),
+        });
         let packets = series(kinds, "and") + &self.conditions_in_words();
         let Some(Limit { rate, burst, .. }) = self.limit else {
             let fate = match (self.mode, self.action) {
@@ -66,6 +74,15 @@ impl PacketRule {
         let to = self.to.as_ref().map(|it| format!(" at {}", it.in_words()));
         let but_to = (!self.except_to.is_empty()).then(|| self.except_to.in_words());
         let but_to = but_to.map(|addresses| format!(", but not at {addresses}"));
+        let port = |ports: &Ports| {
+            let is_implied = |protocol| self.traffic.iter().all(|it| carries(*it, protocol));
+            let protocol = match ports.protocol.filter(|it| !is_implied(*it)) {
+                None => "",
+                Some(TCP) => " (TCP)",
+                Some(_) => " (UDP)",
+            };
+            format_ports(&ports.numbers) + protocol
+        };
         let clauses = [
             [to, but_to],
             clauses("to port", &it.ports, port),
@@ -101,18 +118,15 @@ impl PacketRule {
 }
 
 /// What must hold, and what must not.
-fn clauses<T>(lead: &str, condition: &Condition<T>, say: fn(&T) -> String) -> [Option<String>; 2] {
+fn clauses<T>(
+    lead: &str,
+    condition: &Condition<T>,
+    say: impl Fn(&T) -> String,
+) -> [Option<String>; 2] {
     [(" ", &condition.only), (", but not ", &condition.except)].map(|(start, values)| {
-        let values = (!values.is_empty()).then(|| series(values.iter().map(say), "or"));
+        let values = (!values.is_empty()).then(|| series(values.iter().map(&say), "or"));
         values.map(|values| format!("{start}{lead} {values}"))
     })
-}
-
-fn port(ports: &Ports) -> String {
-    let protocol = ports
-        .protocol
-        .map(|it| if it == TCP { "tcp/" } else { "udp/" });
-    protocol.unwrap_or_default().to_owned() + &format_ports(&ports.numbers)
 }
 
 fn protocol(numbers: &Numbers) -> String {

@@ -153,6 +153,7 @@ fn host_only_an_attack_is_announced_and_kept() {
     drop(held);
     assert_mentions(&metrics(), &["limiter_attack_active 1", &name]);
     assert_mentions(&lab.limiter("top"), &["Attack 101", &name]);
+    assert_mentions(&lab.limiter("explain 203.0.113.200"), &[&name, "automatic"]);
     sleep(Duration::from_secs(2));
     flood.stop();
     let alerts = || {
@@ -206,6 +207,32 @@ fn host_only_an_attack_is_announced_and_kept() {
         let filter = attack["signatures"][0]["tcpdump"].as_str().unwrap();
         assert_eq!([count("udp src port 123"), count(filter)], [1000; 2]);
     }
+}
+
+#[test]
+fn host_only_an_alert_goes_over_https_from_an_unprivileged_process_until_it_is_taken() {
+    let Some(lab) = Lab::new().filter(|_| installed("python3") && installed("openssl")) else {
+        return;
+    };
+    // The mount is this namespace's own.
+    lab.host.sh(&format!(
+        "cd {:?} && openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=hook -keyout hook.key -out hook.pem \
+           -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE
+         mount -t tmpfs -o mode=755 none /etc/ssl/certs && cp hook.pem /etc/ssl/certs/ca-certificates.crt",
+        lab.path("")
+    ));
+    let mut receiver = lab.host.command("python3");
+    receiver.args(["-c", include_str!("webhook.py")]);
+    let _receiver = receiver.arg(lab.path("")).background();
+    lab.write_policy(&format!("{AUTO}webhook = 'https://127.0.0.1/hook'"));
+    let (_daemon, _flood) = (start(&lab), NtpReflection.start(&lab, RATE));
+    let posts = || fs::read_to_string(lab.path("posts")).unwrap_or_default();
+    eventually("the alert is taken", || posts().contains("204"));
+    assert!(
+        posts().starts_with("503 ") && !posts().contains(" 0\n"),
+        "{}",
+        posts()
+    );
 }
 
 #[test]

@@ -235,7 +235,7 @@ fn limit_set_writes_a_block_rule_that_explain_and_check_know() {
     let said = lab.limiter(
         "limit set game --rate 0/s --ports udp/27015 --to 192.0.2.0/24 --except-payload ffff,4753",
     );
-    let words = "Blocks UDP at 192.0.2.0/24 to port udp/27015, but not with payload ffff or 4753";
+    let words = "Blocks UDP at 192.0.2.0/24 to port 27015, but not with payload ffff or 4753";
     for text in [
         said,
         lab.limiter("check"),
