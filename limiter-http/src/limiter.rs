@@ -7,14 +7,15 @@ use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 use http::header::CONNECTION;
+use http::request::Parts;
 use http::{HeaderValue, Request, Response};
 use limiter_policy::{ListError, Lists, Policy, PolicyError};
 
 use crate::body::wants_head_only;
-use crate::shed::{Shedder, Slot};
+use crate::shed::Shedder;
 use crate::{
     AdmissionReport, Clock, Deployment, Engine, LiveRequest, Observer, Offence, Origin, Overrides,
-    Pipeline, ResponseBody, Sample, TableError, locked,
+    Permit, Pipeline, ResponseBody, Sample, TableError, locked,
 };
 
 /// Why a policy could not be put in force.
@@ -111,45 +112,42 @@ impl Limiter {
     where
         F: Future<Output = Result<Response<R>, E>>,
     {
-        self.handle_with_slot(request, origin, |request, _| next(request))
-            .await
-    }
-
-    /// The same, for the proxy: `next` also gets the request's slot in the shedder.
-    #[doc(hidden)]
-    pub async fn handle_with_slot<B, R, E, F>(
-        &self,
-        request: Request<B>,
-        mut origin: Origin,
-        next: impl FnOnce(Request<B>, Option<Slot>) -> F,
-    ) -> Result<Response<ResponseBody<R>>, E>
-    where
-        F: Future<Output = Result<Response<R>, E>>,
-    {
         let pipeline = self.owned_pipeline();
         let (mut head, body) = request.into_parts();
+        let permit = match self.admit(&pipeline, &mut head, origin).await {
+            Ok(permit) => permit,
+            Err(refusal) => return Ok(refusal),
+        };
+        Ok(permit.settle(next(Request::from_parts(head, body)).await?))
+    }
+
+    /// The first half of that, for the proxy: a permit to settle, or the answer.
+    #[doc(hidden)]
+    pub async fn admit<'p, R>(
+        &self,
+        pipeline: &'p Pipeline,
+        head: &mut Parts,
+        origin: Origin,
+    ) -> Result<Permit<'p>, Response<ResponseBody<R>>> {
         let request = LiveRequest {
-            head: &head,
+            head,
             origin: &origin,
             client: pipeline.engine.trust().client(origin.peer, &head.headers),
         };
         let mut permit = pipeline.run(&request, Deployment::Inline).await;
         let Some(refusal) = permit.refusal(&request) else {
-            // A body that was read for its key is freed as the application takes it.
-            origin.body = Ok(None);
-            permit.extend(&mut head, self);
-            let response = next(Request::from_parts(head, body), permit.slot.clone()).await?;
-            return Ok(permit.settle(response));
+            permit.extend(head, self);
+            return Ok(permit);
         };
         let mut refusal = refusal.map(ResponseBody::whole);
         if permit.closes_connection_of(origin.peer) {
             let close = HeaderValue::from_static("close");
             refusal.headers_mut().insert(CONNECTION, close);
         }
-        if wants_head_only(&head) {
+        if wants_head_only(head) {
             ResponseBody::withhold_own(&mut refusal);
         }
-        Ok(refusal)
+        Err(refusal)
     }
 }
 

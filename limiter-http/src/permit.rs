@@ -36,7 +36,8 @@ pub struct Permit<'p> {
     /// `None` unless a rule that challenges has matched.
     pub(crate) challenges: Option<&'p Challenges>,
     pub(crate) challenge_pass: Option<HeaderValue>,
-    pub(crate) slot: Option<Slot>,
+    /// Its place in the load shedder.
+    pub slot: Option<Slot>,
     pub(crate) in_flight: Option<InFlight>,
     settlement: Option<Settlement>,
 }

@@ -120,7 +120,16 @@ async fn serve(ctx: Rc<ConnCtx>, stream: Transport, mut conn: NewConn) {
         opened = timeout(listener.timeouts().client, conn.open(&ctx, stream)) => opened,
         () = closed => return,
     };
-    let Ok(Ok(stream)) = opened else { return };
+    let stream = match opened {
+        Ok(Ok(stream)) => stream,
+        Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
+            return ctx.report_bad_request(&match ctx.peer.get().over_tls {
+                true => format!("the TLS handshake failed: {error}"),
+                false => error.to_string(),
+            });
+        }
+        _ => return,
+    };
     let (mut next, is_http1) = (conn.next, !conn.buffered.starts_with(HTTP2_PREFACE));
     let mut io = ClientIo::new(stream, conn.buffered, ctx.activity.clone(), is_http1);
     if !is_http1 {
@@ -159,37 +168,14 @@ impl NewConn {
                 let Some(config) = self.tls.take() else {
                     return Ok(stream);
                 };
-                // Boxed, so that other connections need no room for a handshake.
-                stream = Box::pin(self.handshake(ctx, config, stream)).await?;
+                begin_tls(ctx)?;
+                stream = tls::accept(config, stream, &mut self.buffered).await?;
             }
             self.buffered.reserve(READ_AHEAD);
             if stream.read_buf(&mut self.buffered).await? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
-    }
-
-    async fn handshake(
-        &mut self,
-        ctx: &ConnCtx,
-        config: Arc<ServerConfig>,
-        stream: Transport,
-    ) -> io::Result<Transport> {
-        // XDP misses a connection that is older than the ban, or on another port or interface.
-        let client = ctx.peer.get().address;
-        if ctx.listener().limiter().pipeline().engine().listing(client) == Listing::Banned {
-            return Err(io::ErrorKind::ConnectionRefused.into());
-        }
-        ctx.peer.update(|peer| Peer {
-            over_tls: true,
-            ..peer
-        });
-        let accepted = tls::accept(config, stream, &mut self.buffered).await;
-        accepted.inspect_err(|error| {
-            if error.kind() == io::ErrorKind::InvalidData {
-                ctx.report_bad_request(&format_args!("the TLS handshake failed: {error}"));
-            }
-        })
     }
 
     fn parse_proxy_header(&mut self, ctx: &ConnCtx) -> io::Result<()> {
@@ -206,12 +192,24 @@ impl NewConn {
                 Ok(())
             }
             Err(proxy_header::Error::BufferTooShort) => Ok(()),
-            Err(error) => {
-                ctx.report_bad_request(&format_args!("no PROXY header: {error}"));
-                Err(io::ErrorKind::InvalidData.into())
-            }
+            Err(error) => Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("no PROXY header: {error}"),
+            )),
         }
     }
+}
+
+/// Fails for a banned client. XDP misses a connection that is older than the ban, or that comes on
+/// another port or interface.
+fn begin_tls(ctx: &ConnCtx) -> io::Result<()> {
+    let (mut peer, pipeline) = (ctx.peer.get(), ctx.listener().limiter().pipeline());
+    if pipeline.engine().listing(peer.address) == Listing::Banned {
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    peer.over_tls = true;
+    ctx.peer.set(peer);
+    Ok(())
 }
 
 /// Returns the connection if it is between requests after a refusal.
@@ -253,33 +251,37 @@ async fn serve_http2(ctx: &Rc<ConnCtx>, io: ClientIo) {
     supervise(ctx, pin!(connection), |it| it.graceful_shutdown()).await;
 }
 
-async fn respond(
+/// Not an `async fn`, which would keep a second copy of the request.
+fn respond(
     ctx: Rc<ConnCtx>,
     request: Request<Incoming>,
-) -> Result<ProxyResponse, Infallible> {
-    let _unanswered = ctx.activity.request(!request.body().is_end_stream());
-    let (listener, version) = (ctx.listener(), request.version());
-    let mut response = match listener.upstream() {
-        Some(upstream) => forward::respond(&ctx, &upstream, request).await,
-        None => {
-            let client = ctx.peer.get().address;
-            let (head, origin) = (&request.into_parts().0, &Origin::new(client));
-            let subrequest = LiveRequest {
-                head,
-                origin,
-                client,
-            };
-            let response = decide::answer(&listener.worker.shared, &subrequest).await;
-            response.map(ResponseBody::whole)
+) -> impl Future<Output = Result<ProxyResponse, Infallible>> {
+    let (mut head, body) = request.into_parts();
+    async move {
+        let _unanswered = ctx.activity.request(!body.is_end_stream());
+        let (listener, version) = (ctx.listener(), head.version);
+        let mut response = match listener.upstream() {
+            Some(upstream) => forward::respond(&ctx, &upstream, &mut head, body).await,
+            None => {
+                let client = ctx.peer.get().address;
+                let subrequest = LiveRequest {
+                    head: &head,
+                    origin: &Origin::new(client),
+                    client,
+                };
+                // Boxed, so that the proxy's requests need no room for it.
+                let response = Box::pin(decide::answer(&listener.worker.shared, &subrequest));
+                response.await.map(ResponseBody::whole)
+            }
+        };
+        if ctx.was_refused.get() {
+            listener.worker.note_refusal();
         }
-    };
-    if ctx.was_refused.get() {
-        listener.worker.note_refusal();
+        if version != Version::HTTP_2 && listener.closing.get() {
+            headers::set_close(response.headers_mut());
+        }
+        Ok(response)
     }
-    if version != Version::HTTP_2 && listener.closing.get() {
-        headers::set_close(response.headers_mut());
-    }
-    Ok(response)
 }
 
 enum End<T> {

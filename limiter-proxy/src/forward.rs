@@ -1,14 +1,12 @@
 //! The proxy's request handler: validates a request, applies the limits, and forwards it.
 
-use std::cell::Cell;
-use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 
 use http::header::{EXPECT, TE};
 use http::request::Parts;
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
+use http::{HeaderValue, Method, Response, StatusCode, Version};
 use http_body::Body;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
@@ -30,12 +28,13 @@ const MAX_DISCARDED: u64 = 64 * 1024;
 
 pub type ProxyResponse = Response<ResponseBody<Download>>;
 
+/// The head is borrowed all the way down, since each `async fn` keeps a copy of its arguments.
 pub async fn respond(
     ctx: &Rc<ConnCtx>,
     upstream: &Rc<Upstream>,
-    request: Request<Incoming>,
+    head: &mut Parts,
+    body: Incoming,
 ) -> ProxyResponse {
-    let (mut head, body) = request.map(RequestBody::new).into_parts();
     if ctx.peer.get().over_tls {
         // Before the limits, since a waiting room's cookie depends on it.
         let https = const { HeaderValue::from_static("https") };
@@ -43,13 +42,10 @@ pub async fn respond(
     }
     let (version, has_body) = (head.version, !body.is_end_stream());
     let is_coming = has_body && !head.headers.contains_key(EXPECT);
-    let is_head = wants_head_only(&head);
-    let (mut response, unread) = match headers::validate(&head) {
-        Ok(()) => limit(ctx, upstream, head, body).await,
-        Err(error) => (
-            fail(ctx, upstream, &error, Format::accepted(&head.headers)),
-            Some(body),
-        ),
+    let (is_head, mut unread) = (wants_head_only(head), Some(RequestBody::new(body)));
+    let mut response = match headers::validate(head) {
+        Ok(()) => limit(ctx, upstream, head, &mut unread).await,
+        Err(error) => fail(ctx, upstream, &error, Format::accepted(&head.headers)),
     };
     if is_head {
         ResponseBody::withhold_own(&mut response);
@@ -88,52 +84,46 @@ async fn discard(mut body: ClientBody) -> bool {
     tokio::time::timeout(LINGER, read).await.is_ok()
 }
 
-/// Gives the body back if the request is refused.
+/// Leaves the body in `unread` if the request is refused.
 async fn limit(
     ctx: &Rc<ConnCtx>,
     upstream: &Rc<Upstream>,
-    head: Parts,
-    mut body: ClientBody,
-) -> (ProxyResponse, Option<ClientBody>) {
+    head: &mut Parts,
+    unread: &mut Option<ClientBody>,
+) -> ProxyResponse {
     let mut origin = Origin::new(ctx.peer.get().address).with_socket_peer(ctx.peer.get().socket);
     let limiter = ctx.listener().limiter();
-    if let Some(limit) = limiter.body_needed(&head, &body, &mut origin) {
+    if let Some(body) = unread
+        && let Some(limit) = limiter.body_needed(head, body, &mut origin)
+    {
         Box::pin(body.read_ahead(limit, upstream.settings.client_timeout, &mut origin)).await;
         if body.is_read_ahead() {
             ctx.activity.body_was_read();
         }
     }
-    let unread = Cell::new(Some(body));
-    let next = |request: Request<()>, slot| async {
-        let (head, ()) = request.into_parts();
-        let (format, body) = (Format::accepted(&head.headers), unread.take());
-        let response = forward(
-            ctx,
-            upstream,
-            head,
-            body.expect("it is forwarded once"),
-            slot,
-        )
-        .await;
-        Ok::<_, Infallible>(response.unwrap_or_else(|error| fail(ctx, upstream, &error, format)))
+    let pipeline = limiter.owned_pipeline();
+    let permit = match limiter.admit(&pipeline, head, origin).await {
+        Ok(permit) => permit,
+        Err(refusal) => return refusal,
     };
-    let Ok(response) = limiter
-        .handle_with_slot(Request::from_parts(head, ()), origin, next)
-        .await;
-    (response.map(ResponseBody::flatten), unread.take())
+    let format = Format::accepted(&head.headers);
+    let body = unread.take().expect("it is forwarded once");
+    let response = forward(ctx, upstream, head, body, permit.slot.clone()).await;
+    let response = response.unwrap_or_else(|error| fail(ctx, upstream, &error, format));
+    permit.settle(response).map(ResponseBody::flatten)
 }
 
 async fn forward(
     ctx: &Rc<ConnCtx>,
     upstream: &Rc<Upstream>,
-    mut head: Parts,
+    head: &mut Parts,
     body: ClientBody,
     slot: Option<Slot>,
 ) -> Result<ProxyResponse, ProxyError> {
     if body.size_hint().lower() > upstream.settings.max_body {
         return Err(ProxyError::TooLarge);
     }
-    if !headers::take_hop(&mut head) {
+    if !headers::take_hop(head) {
         let is_options = head.method == Method::OPTIONS;
         return is_options
             .then(Response::default)
@@ -148,7 +138,7 @@ async fn forward(
         // Some servers send a trailer only to a client that says it takes them.
         (head.headers).append(TE, const { HeaderValue::from_static("trailers") });
     }
-    rewrite(ctx, upstream, &mut head)?;
+    rewrite(ctx, upstream, head)?;
     if upgrade.is_some() {
         headers::set_websocket_upgrade(&mut head.headers);
     }

@@ -27,6 +27,7 @@ mod simple_request;
 mod socket;
 mod state;
 mod tls;
+mod tls_stream;
 mod transport;
 mod upstream;
 mod wiring;

@@ -2,22 +2,21 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::BytesMut;
 use limiter_policy::http::Proxy;
 use limiter_policy::{Lists, crypto_provider};
 use rustls::ServerConfig;
 use rustls::client::verify_server_name;
-use rustls::crypto::ring::Ticketer;
+use rustls::crypto::aws_lc_rs::Ticketer;
 use rustls::pki_types::ServerName;
 use rustls::server::{
     ClientHello, NoServerSessionStorage, ParsedCertificate, ResolvesServerCert, ServerConnection,
 };
 use rustls::sign::CertifiedKey;
 use tokio::io::AsyncWriteExt;
-use tokio_rustls::TlsAcceptor;
 
+use crate::tls_stream::TlsStream;
 use crate::transport::Transport;
 
 const NOT_TLS: &[u8] = b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\n\
@@ -72,7 +71,8 @@ impl ResolvesServerCert for Certificates {
     }
 }
 
-/// `buffered` is what has been read from `stream` already, and is consumed.
+/// `buffered` is what has been read from `stream` already, and is consumed. The first read
+/// makes the handshake.
 pub async fn accept(
     config: Arc<ServerConfig>,
     mut stream: Transport,
@@ -85,20 +85,7 @@ pub async fn accept(
             "it is plain HTTP",
         ));
     }
-    let (input, mut fed) = (std::mem::take(buffered), Ok(()));
-    let handshake = TlsAcceptor::from(config).accept_with(stream, |conn| fed = feed(conn, &input));
-    if let Err(error) = fed {
-        // One poll sends the alert.
-        let _ = tokio::time::timeout(Duration::ZERO, handshake).await;
-        return Err(error);
-    }
-    Ok(Transport::Tls(Box::new(handshake.await?)))
-}
-
-fn feed(conn: &mut ServerConnection, mut input: &[u8]) -> io::Result<()> {
-    while !input.is_empty() && conn.read_tls(&mut input)? > 0 {
-        let processed = conn.process_new_packets();
-        processed.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
-    }
-    Ok(())
+    let conn = ServerConnection::new(config).map_err(io::Error::other)?;
+    let stream = TlsStream::new(stream, std::mem::take(buffered), conn);
+    Ok(Transport::Tls(Box::new(stream)))
 }

@@ -11,9 +11,9 @@ use limiter_policy::http::Upstream;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
-use tokio_rustls::server::TlsStream;
 
 use crate::socket::set_tcp_options;
+use crate::tls_stream::TlsStream;
 
 /// The most that is buffered for each direction of each connection.
 pub const MAX_BUFFER: usize = 256 * 1024;
@@ -52,7 +52,7 @@ impl Transport {
         match self {
             Self::Tcp(stream) => SockRef::from(stream).set_tcp_cork(true),
             Self::Unix(_) => Ok(()),
-            Self::Tls(stream) => stream.get_ref().0.cork(),
+            Self::Tls(stream) => stream.socket.cork(),
         }
     }
 

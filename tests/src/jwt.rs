@@ -1,8 +1,8 @@
 //! Signs tokens.
 
+use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use ring::hmac;
 use serde_json::Value;
 
 /// A JWT with these claims, under HS256.

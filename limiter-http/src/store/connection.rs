@@ -136,8 +136,7 @@ impl StoreSettings {
             return None;
         }
         // An application that holds the layer may have chosen a provider, and then that stays.
-        #[allow(deprecated, reason = "the other provider needs a large C library")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         Some(TlsCertificates {
             client_tls: None,
             root_cert: Some(self.authorities.clone()?.into_bytes()),

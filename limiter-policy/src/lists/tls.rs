@@ -12,12 +12,8 @@ use super::{ListError, Lists, Resource};
 use crate::Policy;
 
 /// The cryptography that keys are loaded with, and so that the proxy must use.
-#[expect(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but builds with only a C compiler"
-)]
 pub fn crypto_provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    rustls::crypto::aws_lc_rs::default_provider()
 }
 
 impl Lists {
@@ -41,7 +37,7 @@ impl Lists {
             }
             _ => fault(
                 &key,
-                "it is not RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519",
+                "it is not RSA of 2048 to 8192 bits, ECDSA P-256, P-384 or P-521, or Ed25519",
             ),
         })
     }

@@ -3,10 +3,10 @@
 
 #![cfg(feature = "jwt")]
 
+use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use limiter_policy::JwtKeys;
-use ring::hmac;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

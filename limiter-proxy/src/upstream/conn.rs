@@ -4,12 +4,12 @@
 //! saves several trips through the scheduler on every request.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker, ready};
 use std::time::Duration;
 
 use atomic_waker::AtomicWaker;
@@ -194,18 +194,21 @@ impl UpstreamConn {
         }
     }
 
-    pub async fn send(
+    /// Not an `async fn`, which would keep two more copies of the request.
+    pub fn send(
         &mut self,
         request: Request<Upload>,
         slot: Option<Slot>,
-    ) -> Result<Response<Incoming>, ProxyError> {
+    ) -> impl Future<Output = Result<Response<Incoming>, ProxyError>> {
         self.progress.step();
         self.progress.awaits_client.set(false);
         self.progress.slot.replace(slot);
         self.awaited = Some(Awaited::Head);
-        let mut response = pin!(self.sender.send_request(request));
-        let response = poll_fn(|cx| self.drive(cx, |cx| response.as_mut().poll(cx))).await?;
-        response.map_err(|error| self.classify(error))
+        let mut response = Box::pin(self.sender.send_request(request));
+        poll_fn(move |cx| {
+            let response = ready!(self.drive(cx, |cx| response.as_mut().poll(cx)))?;
+            Poll::Ready(response.map_err(|error| self.classify(error)))
+        })
     }
 
     /// Sends the rest of a request that has had its response, unless either end stalls or goes.

@@ -75,7 +75,7 @@ impl Upstream {
     /// Sends a request, and returns the response's head with the connection that has its body.
     pub async fn send(
         &self,
-        mut head: Parts,
+        head: &mut Parts,
         body: ClientBody,
         activity: &Arc<Activity>,
         slot: Option<Slot>,
@@ -108,8 +108,9 @@ impl Upstream {
             conn.progress.clone(),
             activity.clone(),
         );
-        let upload = Upload(Some(sending));
-        let response = conn.send(Request::from_parts(head, upload), slot).await?;
+        let head = std::mem::replace(head, Request::new(()).into_parts().0);
+        let request = Request::from_parts(head, Upload(Some(sending)));
+        let response = conn.send(request, slot).await?;
         Ok((conn, response))
     }
 }

@@ -8,12 +8,14 @@ use std::sync::Arc;
 use limiter_tests::PATIENCE;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ClientConnection, Resumption};
-use rustls::crypto::{CryptoProvider, ring};
+use rustls::crypto::{CryptoProvider, SupportedKxGroup, aws_lc_rs};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, HandshakeKind, SignatureScheme, Stream};
 use socket2::{Domain, Socket, Type};
 
 use crate::http::servers::BROWSER;
+
+pub type Groups<'a> = &'a [&'static dyn SupportedKxGroup];
 
 pub struct Client {
     config: Arc<ClientConfig>,
@@ -26,11 +28,11 @@ pub struct Answer {
 }
 
 impl Client {
-    /// It offers one cipher suite and one key exchange, so every server does the same work.
-    pub fn new(resumes: bool) -> Self {
+    /// It offers one cipher suite, and a key share for the first of the `groups`.
+    pub fn new(resumes: bool, groups: Groups) -> Self {
         let provider = CryptoProvider {
-            cipher_suites: vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256],
-            kx_groups: vec![ring::kx_group::X25519],
+            cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256],
+            kx_groups: groups.to_vec(),
             ..limiter_policy::crypto_provider()
         };
         let mut config = ClientConfig::builder_with_provider(provider.into())

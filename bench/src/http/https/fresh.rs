@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use limiter_tests::address::Family::V4;
 use limiter_tests::{Namespace, cpu_nanos, napi, pin_to_cpu};
+use rustls::crypto::aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519};
 
-use super::client::Client;
+use super::client::{Client, Groups};
 use super::compare;
 use super::kept::WINDOW;
 use crate::http::Load;
@@ -31,14 +32,24 @@ fn in_parallel(rig: &Rig, side: &Namespace, work: impl Fn() + Sync) {
 }
 
 pub fn refusal(ecdsa: &Rig, rsa: &Rig, load: Load) {
-    for (rig, resumes, words, target) in [
-        (ecdsa, false, "a full handshake", Target::AtLeast(2.0)),
-        (ecdsa, true, "a resumed handshake", Target::AtLeast(2.0)),
-        (rsa, false, "a full handshake with RSA-2048", Target::None),
+    let (two, none) = (Target::AtLeast(2.0), Target::None);
+    // With one group, both servers do the same work. Given P-384 too, rustls asks for that.
+    let (one, three): (Groups, Groups) = (&[X25519], &[X25519, SECP256R1, SECP384R1]);
+    for (rig, resumes, groups, words, target) in [
+        (ecdsa, false, one, "a full handshake", two),
+        (ecdsa, true, one, "a resumed handshake", two),
+        (rsa, false, one, "a full one with RSA-2048", none),
+        (
+            ecdsa,
+            false,
+            three,
+            "a full one that offers P-384 too",
+            none,
+        ),
     ] {
         let servers = [rig.nginx_proxy("1r/m", ""), rig.limiter("1/min", 1)];
         let costs = report::medians(load.rounds, servers.each_ref(), |server| {
-            cost(rig, server, resumes)
+            cost(rig, server, resumes, groups)
         });
         let title = format!("Server CPU a 429 on a fresh TLS connection: {words}");
         compare(&title, costs, target);
@@ -46,10 +57,10 @@ pub fn refusal(ecdsa: &Rig, rsa: &Rig, load: Load) {
 }
 
 /// Microseconds a connection. Every thread first makes one that is not timed, for its ticket.
-fn cost(rig: &Rig, server: &Server, resumes: bool) -> f64 {
+fn cost(rig: &Rig, server: &Server, resumes: bool, groups: Groups) -> f64 {
     let local = IpAddr::from(Ipv4Addr::LOCALHOST);
     let ask = |client: &Client| client.ask(local, (local, server.port).into());
-    let clients = Vec::from_iter((0..THREADS).map(|_| Client::new(resumes)));
+    let clients = Vec::from_iter((0..THREADS).map(|_| Client::new(resumes, groups)));
     (rig.lab.host).run(|| {
         clients
             .iter()
@@ -111,7 +122,7 @@ impl Flood {
         let receiver = napi::thread(&rig.lab.host, rig.server_cpu)?.unsigned_abs();
         let spent = || cpu_nanos(receiver) + cpu_nanos(server.process.0.id());
         let [turns, attempts, answered] = [0; 3].map(AtomicU32::new);
-        let (client, before, start) = (Client::new(false), spent(), Instant::now());
+        let (client, before, start) = (Client::new(false, &[X25519]), spent(), Instant::now());
         in_parallel(rig, &rig.lab.client, || {
             while let turn = turns.fetch_add(1, Relaxed)
                 && start.elapsed().max(interval * turn) < length

@@ -5,11 +5,11 @@ mod pem;
 
 use std::io;
 
+use aws_lc_rs::hmac;
+use aws_lc_rs::signature::{self, RsaParameters, RsaPublicKeyComponents, UnparsedPublicKey};
 use base64::Engine;
 use base64::alphabet::URL_SAFE;
 use base64::engine::general_purpose::{GeneralPurpose, PAD_INDIFFERENT};
-use ring::hmac;
-use ring::signature::{self, RsaParameters, RsaPublicKeyComponents, UnparsedPublicKey};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
