@@ -17,6 +17,8 @@ pub struct TlsStream<S> {
     /// What had been read from the socket before.
     early: BytesMut,
     conn: ServerConnection,
+    /// Waits for its alert to leave.
+    failure: Option<rustls::Error>,
 }
 
 impl<S: AsyncWrite + Unpin> TlsStream<S> {
@@ -25,6 +27,7 @@ impl<S: AsyncWrite + Unpin> TlsStream<S> {
             socket,
             early,
             conn,
+            failure: None,
         }
     }
 
@@ -47,6 +50,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for TlsStream<S> {
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         loop {
+            if let Some(error) = this.failure.clone() {
+                let _ = ready!(this.poll_send(cx));
+                return Poll::Ready(Err(io::Error::new(ErrorKind::InvalidData, error)));
+            }
             if let Poll::Ready(plain) = pending_if_blocked(this.conn.reader().into_first_chunk())? {
                 let length = plain.len().min(buffer.remaining());
                 buffer.put_slice(&plain[..length]);
@@ -65,11 +72,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for TlsStream<S> {
                     this.early = BytesMut::new();
                 }
             }
-            if let Err(error) = this.conn.process_new_packets() {
-                // The alert.
-                let _ = this.poll_send(cx);
-                return Poll::Ready(Err(io::Error::new(ErrorKind::InvalidData, error)));
-            }
+            this.failure = this.conn.process_new_packets().err();
         }
     }
 }

@@ -109,6 +109,9 @@ fn it_serves_and_limits_both_versions_of_http_and_of_tls() {
         .filter_map(|it| it.strip_prefix("HTTP/1.1 ")?.get(..3));
     assert_eq!(Vec::from_iter(statuses), ["429", "200", "429"]);
 
+    let said = site.sh(&format!("{S_CLIENT} -groups X448 <requests 2>&1 || true"));
+    assert!(said.contains("alert handshake failure"), "{said}");
+
     let mut plain = site.lab.host.run(|| Connection::to(([127, 0, 0, 1], 443)));
     assert_eq!(plain.ask("GET /", &[]).body, "This port expects HTTPS.\n");
 }
