@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 use std::net::IpAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use limiter_policy::text::parse_prefix;
 use limiter_user::hint;
 use limiter_user::http_tier::message::TypedCaller;
@@ -15,12 +15,14 @@ const MAX_KEY_BYTES: usize = 64 << 10;
 #[group(id = "who", required = true, multiple = false)]
 pub struct Args {
     /// An IPv4 or IPv6 address, a customer's name, or what a rule counts by, such as an account
-    caller: Option<String>,
+    #[arg(value_parser = parse_caller)]
+    caller: Option<Caller>,
     /// Read a key from standard input, which keeps it out of the shell's history
     #[arg(long, value_name = "-")]
     key: Option<String>,
 }
 
+#[derive(Clone)]
 pub enum Caller {
     Address(IpAddr),
     Named(TypedCaller),
@@ -28,23 +30,26 @@ pub enum Caller {
 
 impl Args {
     pub fn read(self) -> Result<Caller> {
-        let is_key = self.key.is_some();
-        let named = |text| Caller::Named(TypedCaller { text, is_key });
-        let Some(text) = self.caller else {
-            ensure!(
-                self.key.as_deref() == Some("-"),
-                hint!(
-                    "--key takes only `-`, since other users can read a command's arguments",
-                    "--key - < FILE"
-                )
-            );
-            return read_key(io::stdin()).map(named);
+        let (text, is_key) = match (self.caller, self.key.as_deref()) {
+            (Some(Caller::Named(typed)), _) => (one_line(&typed.text)?, false),
+            (Some(address), _) => return Ok(address),
+            (None, Some("-")) => (read_key(io::stdin())?, true),
+            (None, _) => bail!(hint!(
+                "--key takes only `-`, since other users can read a command's arguments",
+                "--key - < FILE"
+            )),
         };
-        match looks_like_address(text.trim()) {
-            true => parse_address(&text).map(Caller::Address),
-            false => one_line(&text).map(named),
-        }
+        Ok(Caller::Named(TypedCaller { text, is_key }))
     }
+}
+
+/// Only an address fails here, since clap repeats the text in its error.
+fn parse_caller(text: &str) -> Result<Caller> {
+    if looks_like_address(text.trim()) {
+        return parse_address(text).map(Caller::Address);
+    }
+    let (text, is_key) = (text.to_owned(), false);
+    Ok(Caller::Named(TypedCaller { text, is_key }))
 }
 
 /// So that a mistyped address gets an address's error.

@@ -141,7 +141,8 @@ fn a_mistake_is_an_error_that_repeats_no_key() {
     fails("explain --key sk-one", "takes only `-`");
     fails("reset acme --rule all", "does not give this caller");
     fails("reset acme --rule none", "no HTTP rule in force");
-    fails("reset 192.0.2.300", "not an address");
+    let said = host.command("reset 192.0.2.300").fails_with(2);
+    assert!(said.contains("not an address"), "{said}");
     fails("usage --rule others", "no named customer");
     redis.stop();
     for command in ["usage --csv", "reset acme", "explain acme"] {
