@@ -1,13 +1,14 @@
 //! Keyed hashes, so that nobody outside can aim at one set of a table.
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 
 use crate::address::Address;
 use crate::gcra::Ticks;
 use crate::word::Word;
 
 /// A hash whose high bits choose a place in a table, and whose low bits tell keys apart there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
 pub struct Hash(pub u64);
 
 impl Hash {

@@ -1,7 +1,5 @@
 //! The two programs, from a frame to its verdict.
 
-use core::ops::ControlFlow::{Break, Continue};
-
 use crate::flows::{self, CoarseTime, Sender, tcp};
 use crate::packet::{Frame, Kind, Packet, TcpFlags};
 use crate::rule_mask::RuleMask;
@@ -21,14 +19,12 @@ pub fn ingress<D: Datapath, F: Frame + ?Sized>(
     parse: impl FnOnce(&mut Packet) -> bool,
     interface: impl Fn() -> u32,
 ) -> Option<Verdict> {
-    let refusal_key = match repeat_refusal(datapath, counters, start, &interface) {
-        Break(verdict) => return Some(verdict),
-        Continue(key) => key,
-    };
+    if let Some(verdict) = repeat_refusal(datapath, counters, start, &interface) {
+        return Some(verdict);
+    }
     datapath.with_scratch(
         #[inline(always)]
         |scratch| {
-            scratch.refusal_key = refusal_key;
             if !parse(&mut scratch.packet) {
                 return None;
             }

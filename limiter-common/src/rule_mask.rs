@@ -93,6 +93,8 @@ pub struct Refuser(pub u8);
 
 impl Refuser {
     pub const BAN: Self = Self(MAX_RULES as u8);
+    /// Of a packet that passes.
+    pub const NONE: Self = Self::BAN;
     const OVERLAY: u8 = 0x80;
 
     #[inline(always)]

@@ -153,6 +153,21 @@ fn with_socket<R>(
     lookup: Lookup,
     work: impl FnOnce(*mut bpf_sock, u32) -> R,
 ) -> Option<R> {
+    let socket = find_socket(context, packet, lookup);
+    if socket.is_null() {
+        return None;
+    }
+    // SAFETY: the socket is held, and is released once.
+    unsafe {
+        let result = work(socket, (*socket).state);
+        bpf_sk_release(socket.cast());
+        Some(result)
+    }
+}
+
+/// Null, or a socket that the caller must release. Apart from its use, so that both share stack.
+#[inline(always)]
+fn find_socket(context: *mut xdp_md, packet: &Packet, lookup: Lookup) -> *mut bpf_sock {
     // A `bpf_sock_tuple`: source, destination, then their ports, all in network order.
     let source_port = match lookup {
         Lookup::Tcp => packet.source_port,
@@ -171,20 +186,13 @@ fn with_socket<R>(
             ([a, b, c, d, ports.into()], 36)
         }
     };
-    // SAFETY: the context is the program's, the tuple is at least `length` bytes long, and a
-    // socket that is found is released once.
+    // SAFETY: the context is the program's, and the tuple is at least `length` bytes long.
     unsafe {
         let here = BPF_F_CURRENT_NETNS as u64;
         let (context, tuple) = (context.cast(), tuple.as_mut_ptr().cast());
-        let socket = match lookup {
+        match lookup {
             Lookup::Tcp => bpf_skc_lookup_tcp(context, tuple, length, here, 0),
             Lookup::UdpListener => bpf_sk_lookup_udp(context, tuple, length, here, 0),
-        };
-        if socket.is_null() {
-            return None;
         }
-        let result = work(socket, (*socket).state);
-        bpf_sk_release(socket.cast());
-        Some(result)
     }
 }

@@ -24,7 +24,7 @@ macro_rules! subprogs {
             let bits = match subprog {
                 $(Subprog::$subprog => $function(context, counters, scratch, verdict.0, verdict.1.0),)*
             };
-            Verdict(bits, scratch.returned)
+            Verdict(bits, counters.returned)
         }
 
         $(
@@ -42,7 +42,7 @@ macro_rules! subprogs {
                 let (datapath, frame) = (&Kernel::new(context), &Whole(&XdpContext::new(context)));
                 let context = &mut PacketCtx { datapath, counters, frame, scratch };
                 let verdict = program::run(Subprog::$subprog, context, Verdict(verdict, RuleMask(rules)));
-                context.scratch.returned = verdict.1;
+                context.counters.returned = verdict.1;
                 opaque(verdict.0 as usize) as u64
             }
         )*

@@ -69,7 +69,7 @@ pub struct LastDestination {
 
 /// Linux 6.1 forgets that a byte swap gives only 16 bits, until they have been through memory.
 #[inline(always)]
-fn bounded(value: u16) -> u16 {
+pub fn bounded(value: u16) -> u16 {
     black_box(value)
 }
 
@@ -137,21 +137,20 @@ impl FieldTables {
 
     #[inline(always)]
     fn by_payload(&self, payload: &Payload) -> RuleMask {
-        let fitting = &self.by_payload_length[usize::from(payload.length) % 32];
-        let (mut satisfied, mut excepted) = (!self.needs_pattern, RuleMask::NONE);
-        for word in 0..PATTERN_WORDS {
-            let mut patterns = fitting[word];
-            for start in [0, 4, 8, 12] {
-                if patterns.is_empty() || self.pattern_bytes as usize <= start {
-                    break;
-                }
-                for at in start..start + 4 {
-                    patterns =
-                        patterns & self.by_payload_byte[at][usize::from(payload.bytes[at])][word];
-                }
+        let mut patterns = self.by_payload_length[usize::from(payload.length) % 32];
+        for start in [0, 4, 8, 12] {
+            if self.pattern_bytes as usize <= start || (patterns[0] | patterns[1]).is_empty() {
+                break;
             }
+            for at in start..start + 4 {
+                let [low, high] = self.by_payload_byte[at][usize::from(payload.bytes[at])];
+                patterns = [patterns[0] & low, patterns[1] & high];
+            }
+        }
+        let (mut satisfied, mut excepted) = (!self.needs_pattern, RuleMask::NONE);
+        for (patterns, by_patterns) in patterns.into_iter().zip(&self.by_patterns) {
             let mut rest = patterns.0;
-            for by_eight in &self.by_patterns[word] {
+            for by_eight in by_patterns {
                 if rest == 0 {
                     break;
                 }

@@ -1,6 +1,6 @@
 //! The sources that are out of tokens, and until when. All CPUs share it.
 //!
-//! A bucket only gets emptier until then, so a hit is the verdict that the rules would give.
+//! A bucket only gets emptier until then, so a hit is always of a source that is over its limit.
 
 use bytemuck::Zeroable;
 

@@ -110,7 +110,7 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
         }
         let uncharged = verdict.under(RuleMask::NONE);
         if rule.has(Rule::OBSERVES) || self.scratch.selection.observes() {
-            self.counters.of(rule).would_refuse += 1;
+            self.count_observed(rule);
             return match verdict.action() {
                 Action::Drop => uncharged.because(Reason::WouldRefuse).by(refuser),
                 _ => uncharged,
@@ -125,10 +125,7 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
             action => action,
         };
         self.count_refusal(rule);
-        // Not if an earlier rule has its own count of such packets to keep.
-        if !verdict.is(Reason::WouldRefuse) {
-            self.cache_refusal(rule, refuser, lacking);
-        }
+        self.cache_refusal(rule, refuser, lacking);
         verdict.because(Reason::Refused).doing(action).by(refuser)
     }
 

@@ -7,9 +7,8 @@ use super::outcome::Verdict;
 use super::samples::SampleRing;
 use crate::flows::{CoarseTime, FlowMaps};
 use crate::gcra::Ticks;
-use crate::hash::Hash;
 use crate::packet::{Frame, Packet};
-use crate::rule_mask::{Refuser, RuleMask};
+use crate::rule_mask::Refuser;
 use crate::rules::generation::Selection;
 use crate::rules::{Maps, Rule, RuleSet};
 
@@ -84,10 +83,6 @@ pub struct Scratch {
     pub selection: Selection,
     /// Zero until the lists have been consulted: a denied packet does without the clock.
     pub now: Ticks,
-    /// Where a plain drop of this packet is cached, if anywhere.
-    pub refusal_key: Hash,
-    /// A global function gives only one register, so the verdict's other comes back here.
-    pub returned: RuleMask,
 }
 
 pub struct PacketCtx<'a, D, F: ?Sized> {

@@ -6,7 +6,9 @@ use super::flood_clock::{EmptyTotal, FloodClock};
 use super::outcome::Verdict;
 use super::samples::Sampler;
 use crate::flows::Tracker;
+use crate::hash::Hash;
 use crate::packet::Reply;
+use crate::rule_mask::RuleMask;
 use crate::rules::fields::LastDestination;
 use crate::rules::{Rule, RuleCounts, TABLE_SLOTS};
 
@@ -45,6 +47,10 @@ pub struct Counters {
     pub clock: FloodClock,
     /// How many more packets are looked up in the cache of refusals.
     pub lookups_left: u64,
+    /// Where a plain drop of the latest packet is cached, if anywhere.
+    pub refusal_key: Hash,
+    /// A global function gives only one register, so the verdict's other comes back here.
+    pub returned: RuleMask,
     pub empty_total: EmptyTotal,
     /// For the policy, and for the overlay.
     pub last_destination: [LastDestination; 2],

@@ -51,7 +51,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
         if is_banned {
             cold_path();
             // A ban goes by port, which the key may not.
-            self.scratch.refusal_key = NO_KEY;
+            self.counters.refusal_key = NO_KEY;
             verdict = unless_settled(self.call(Subprog::Ban, verdict))?;
         }
         if self.datapath.shared().overlay_until.get() != 0 && !verdict.is_established() {

@@ -46,8 +46,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
         self.call(Subprog::Overlay, counted)
     }
 
-    /// Checks and charges the rule that the verdict has as its refuser. If the packet may go on, the
-    /// refuser is again what it is at the start.
+    /// Checks and charges the rule that the verdict has as its refuser.
     #[inline(always)]
     pub(crate) fn check_automatic_rule(
         &mut self,
@@ -60,7 +59,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
             let (datapath, packet) = (self.datapath, self.packet());
             let caller = known::key(datapath, packet.family, packet.source);
             match known::rank(datapath, caller, self.coarse_now()) {
-                Some(Rank::Verified) => return verdict.by(Refuser::BAN).exempt(),
+                Some(Rank::Verified) => return verdict.by(Refuser::NONE).exempt(),
                 Some(Rank::Seen) => {
                     has_token = rule.has(Rule::SHARED) && self.overdraws(rule, self.shortfall(rule))
                 }
@@ -69,7 +68,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
         }
         if has_token {
             self.call(Subprog::ChargeRule, verdict);
-            return verdict.by(Refuser::BAN);
+            return verdict.by(Refuser::NONE);
         }
         self.refuse_automatically(policy, rule, verdict)
     }
@@ -77,7 +76,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
     #[inline(always)]
     fn refuse_automatically(&mut self, policy: &RuleSet, rule: &Rule, verdict: Verdict) -> Verdict {
         if rule.has(Rule::OBSERVES) || self.only_observes(policy) {
-            self.counters.of(rule).would_refuse += 1;
+            self.count_observed(rule);
             return verdict.because(Reason::WouldRefuse);
         }
         if rule.action == Action::Challenge as u8 && self.packet().tcp_flags.opens() {

@@ -1,7 +1,5 @@
 //! Repeats the refusal of a source that is over its limit, ahead of every other step.
 
-use core::ops::ControlFlow::{self, Break, Continue};
-
 use super::context::{Datapath, PacketCtx};
 use super::counters::Counters;
 use super::outcome::Verdict;
@@ -12,6 +10,7 @@ use crate::hash::Hash;
 use crate::packet::{Control, Frame, parse_plain};
 use crate::rule_mask::Refuser;
 use crate::rules::Rule;
+use crate::rules::fields::bounded;
 use crate::rules::refusal_cache::CachedRefusal;
 
 /// After a refusal, a CPU looks this many packets up. Other traffic pays for no lookup.
@@ -20,50 +19,43 @@ const LOOKUPS: u64 = 4;
 /// For a packet whose refusal is not to be cached.
 pub const NO_KEY: Hash = Hash(0);
 
-/// Refuses and counts the packet, or gives the key for its refusal. The key holds all that led to
-/// that: the source, the rules for its kind and ports, and the lists in force.
+/// Refuses and counts the packet, or notes the key for its refusal. The key holds all that leads to
+/// one: the source, the rules for its kind and ports, and the lists in force.
 #[inline(always)]
 pub fn repeat_refusal(
     datapath: &impl Datapath,
     counters: &mut Counters,
     start: &(impl Frame + ?Sized),
     interface: impl FnOnce() -> u32,
-) -> ControlFlow<Verdict, Hash> {
-    if counters.lookups_left == 0 {
-        return Continue(NO_KEY);
-    }
-    counters.lookups_left -= 1;
-    let Some(packet) = parse_plain(start).filter(|it| it.control == Control::None) else {
-        return Continue(NO_KEY);
-    };
+) -> Option<Verdict> {
+    counters.refusal_key = NO_KEY;
+    counters.lookups_left = counters.lookups_left.checked_sub(1)?;
+    let mut packet = parse_plain(start).filter(|it| it.control == Control::None)?;
+    packet.destination_port = bounded(packet.destination_port);
+    packet.source_port = bounded(packet.source_port);
     let shared = datapath.shared();
     let selection = shared.generation.select(|| datapath.now(), interface);
-    let (Some(traffic), Some(rules)) = (
-        obvious_traffic(datapath, &packet),
-        datapath.rule_set(selection.rules_or_none()),
-    ) else {
-        return Continue(NO_KEY);
-    };
+    let traffic = obvious_traffic(datapath, &packet)?;
+    let rules = datapath.rule_set(selection.rules_or_none())?;
     let matching = rules.matching(traffic, &packet);
     if matching.meets(rules.uses_fields) || selection.observes() {
-        return Continue(NO_KEY);
+        return None;
     }
     let circumstances = Address {
         high: matching.0,
         low: shared.generation.version(selection) << 1 | packet.family as u64,
     };
     let key = shared.keys.secret.pair(packet.source, circumstances, 0);
-    let Some(refusal) = shared.refusals.get(key, packet.source) else {
-        return Continue(key);
-    };
+    counters.refusal_key = key;
+    let refusal = shared.refusals.get(key, packet.source)?;
     let now = counters.clock.now(datapath, rules.shares_clock != 0);
     if !refusal.holds_at(now) || !counters.sampler.skips(now) {
-        return Continue(key);
+        return None;
     }
     counters.lookups_left = LOOKUPS;
     counters.packets.refused += 1;
     counters.rules[usize::from(refusal.table_slot())].refused += 1;
-    Break(Verdict::UNMATCHED.dropped().by(refusal.refuser()))
+    Some(Verdict::UNMATCHED.dropped().by(refusal.refuser()))
 }
 
 impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
@@ -75,10 +67,17 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
         }
     }
 
+    /// Such a rule is to see the source's next packets too, so nothing is cached.
+    #[inline(always)]
+    pub(super) fn count_observed(&mut self, rule: &Rule) {
+        self.counters.of(rule).would_refuse += 1;
+        self.counters.refusal_key = NO_KEY;
+    }
+
     /// Notes that `rule` has no token for this packet's source, for the time that is `lacking`.
     #[inline(always)]
     pub(super) fn cache_refusal(&self, rule: &Rule, refuser: Refuser, lacking: Ticks) {
-        let (key, now) = (self.scratch.refusal_key, self.scratch.now);
+        let (key, now) = (self.counters.refusal_key, self.scratch.now);
         if key != NO_KEY && rule.has(Rule::REPEATS) && lacking != Ticks(0) {
             let refusal = CachedRefusal::new(now, lacking, refuser, rule.table_slot as u8);
             let cache = &self.datapath.shared().refusals;
