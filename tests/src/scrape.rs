@@ -31,8 +31,8 @@ pub struct Scraped {
     pub lasted: Duration,
 }
 
-/// `returning` customers shop before the scrape and again during it, and then `new` ones arrive.
-/// The proxy must be running on the lab's host.
+/// `returning` customers shop before the scrape and again during it, and then `new` ones arrive,
+/// or more until one is challenged. The proxy must be running on the lab's host.
 pub fn scrape(lab: &Lab, per_second: u32, returning: usize, new: usize) -> Scraped {
     let (arrivals, resume) = shop(lab.host.listen(([127, 0, 0, 1], 3000)));
     let url = |name: &str| format!("http://{name}.shop.example:{}/search", PROXY.1);
@@ -67,11 +67,16 @@ pub fn scrape(lab: &Lab, per_second: u32, returning: usize, new: usize) -> Scrap
     let is_free_pass = |cookie: &str| cookie.starts_with("limiter-pass=00");
     let returned = (0..returning).map(|number| visit(format!("old{number}")).0);
     let returning_challenged = returned.filter(|cookie| !is_free_pass(cookie)).count();
-    let visits = Vec::from_iter((0..new).map(|number| visit(format!("new{number}"))));
+    let is_solved = |visit: &(String, Duration)| visit.0.contains('.');
+    let (mut visits, began) = (Vec::new(), Instant::now());
+    // While the scraper stalls, the rule earns tokens, and a customer meets no challenge.
+    while visits.len() < new || !visits.iter().any(is_solved) && began.elapsed() < PATIENCE {
+        visits.push(visit(format!("new{}", visits.len())));
+    }
     is_over.store(true, Relaxed);
     let (sent, admitted) = scraper.join().expect("the scraper");
     Scraped {
-        solved: visits.iter().filter(|it| it.0.contains('.')).count(),
+        solved: visits.iter().filter(|it| is_solved(it)).count(),
         new: visits.into_iter().map(|it| it.1).collect(),
         returning_challenged,
         sent,
