@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use limiter_tests::browser::document;
 use limiter_tests::{Outcome, corpus, installed};
 use serde_json::Value;
 
@@ -188,21 +189,8 @@ fn the_page_stands_alone_and_a_logs_text_stays_text() {
     if !installed("chromium") {
         return;
     }
-    let page = Command::new("chromium")
-        .args([
-            "--headless",
-            "--no-sandbox",
-            "--disable-gpu",
-            "--disable-background-networking",
-            "--dump-dom",
-        ])
-        .arg("--host-resolver-rules=MAP * ~NOTFOUND")
-        .arg(format!(
-            "--user-data-dir={}",
-            dir.path("chromium").display()
-        ))
-        .arg(dir.path("advice.html"))
-        .succeeds();
+    let url = format!("file://{}", dir.path("advice.html").display());
+    let page = document(Command::new("chromium"), &dir.path("chromium"), &url);
     assert_eq!(page.matches("<svg").count(), 4);
     assert!(page.contains("&lt;img src=x") && page.contains("examplebot"));
     assert!(
