@@ -71,6 +71,7 @@ impl Change<'_> {
         };
         if let Err(error) = prepare_and_commit() {
             self.folder.remove_unused_policies(&self.state);
+            self.folder.remove_unused_archives();
             let failed = || format!("{error:#}\nputting the interfaces back failed too");
             attachments.restore().with_context(failed)?;
             return Err(error);
@@ -116,9 +117,12 @@ impl Change<'_> {
         if let Some(applied) = plan.applied {
             self.folder.store(applied, durability)?;
         }
-        let is_saved = is_new || plan.next.expiry.is_dirty || self.folder.is_volatile();
-        if is_saved || self.state.has_archive() {
-            self.folder.archive(&mut plan.next);
+        let must_save = is_new || plan.next.expiry.is_dirty || self.folder.is_volatile();
+        if must_save && self.state.serial == 0 {
+            self.folder.set_archives_aside();
+        }
+        if must_save || self.state.has_archive() {
+            self.folder.archive_entries(&mut plan.next);
         }
         let mut stage = kernel.map(Stage::new);
         let mut sides = Vec::new();
@@ -150,7 +154,7 @@ impl Change<'_> {
             )?);
         }
         let mut is_on_disk = false;
-        if is_saved {
+        if must_save {
             next.advance_serial();
             let staged;
             (staged, is_on_disk) = self.folder.stage(next, durability)?;
@@ -172,7 +176,7 @@ impl Change<'_> {
         let synced = folders.iter().try_for_each(|folder| folder.sync_all());
         if is_on_disk && synced.is_ok() {
             self.folder.clear_volatile();
-            self.folder.remove_unused_archives(next);
+            self.folder.remove_unused_archives();
         } else if self.folder.is_volatile() {
             outcome.warn(unsaved(&self.folder));
         }
@@ -207,7 +211,7 @@ impl Change<'_> {
         let Some(archive) = &setting.archive else {
             return Ok(selection);
         };
-        let build = |kernel: &Kernel| Ok(live::tree(&self.folder.archived(archive)?, kernel));
+        let build = |kernel: &Kernel| Ok(live::tree(&self.folder.read_archive(archive)?, kernel));
         Ok(selection.with_archive(stage.archive(&archive.digest, build)?))
     }
 }

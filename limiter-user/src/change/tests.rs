@@ -194,15 +194,34 @@ fn changes_beside_an_archive_give_what_changes_to_all_entries_give() {
 }
 
 #[test]
-fn a_damaged_archive_is_an_error_and_is_kept() {
+fn a_damaged_archive_is_an_error_and_costs_only_its_own_entries() {
     let (host, _) = with_many_entries(&mut fastrand::Rng::with_seed(2));
     let folder = StateDir::new(&host.paths.state_dir);
-    let archives = |name| fs::read_dir(host.paths.state_dir.join(name)).unwrap();
-    let file = archives("entries").next().unwrap().unwrap().path();
+    let mut archives = fs::read_dir(folder.find("entries")).unwrap();
+    let file = archives.next().unwrap().unwrap().path();
+    host.change(&NOW).amend(|it| it.observe = true).unwrap();
+    let before = folder.read_recent().unwrap();
     let text = fs::read_to_string(&file).unwrap();
     fs::write(&file, text.split_once('\n').unwrap().1).unwrap();
     let error = format!("{:#}", folder.read().unwrap_err());
     assert!(error.contains(file.to_str().unwrap()), "{error}");
-    assert_eq!(folder.read_or_reset().unwrap(), State::default());
-    assert_eq!(archives("entries.damaged").count(), 1);
+    let near = ["192.0.2.1/32".parse().unwrap()];
+    assert!(Change::begin_near(&host.paths, &NOW, &near).is_err());
+
+    let change = Change::begin_or_reset(&host.paths, &NOW).unwrap();
+    change.resume().unwrap();
+    let after = folder.read().unwrap();
+    assert!(after.confirmed.observe && after.confirmed.policy == before.confirmed.policy);
+    assert_ne!(after.began, before.began);
+    assert!(folder.find("entries.damaged").exists());
+}
+
+#[test]
+fn the_archive_of_a_lost_state_is_kept() {
+    let (host, _) = with_many_entries(&mut fastrand::Rng::with_seed(2));
+    fs::remove_file(host.paths.state_dir.join("state.json")).unwrap();
+    host.apply(FIRST, &NOW).unwrap();
+    let mut files = fs::read_dir(&host.paths.state_dir).unwrap().flatten();
+    let kept = files.find(|it| it.file_name().to_string_lossy().starts_with("entries."));
+    assert_eq!(fs::read_dir(kept.unwrap().path()).unwrap().count(), 1);
 }

@@ -20,7 +20,7 @@ use crate::kernel::{Flows, Kernel, Links, Pins};
 use crate::messages;
 use crate::net::{Device, devices, watch_devices};
 use crate::paths::Paths;
-use crate::state::{Applied, DamagedState, State, StateDir, StateFile, StateWatch};
+use crate::state::{Applied, DamagedState, StateDir, StateFile, StateWatch};
 
 const TICK: Duration = Duration::from_secs(1);
 /// A failed attach may bounce the link, so it is not repeated sooner unless the device changes.
@@ -122,17 +122,17 @@ impl Worker {
         let change = || Change::begin_or_reset(&self.paths, &self.options);
         let state = self.folder.read().or_else(|error| {
             let damage = error.downcast::<DamagedState>()?;
-            tracing::error!("starting without the live entries, since {damage}");
-            anyhow::Ok(State::default())
+            tracing::error!("starting without its live entries, since {damage}");
+            self.folder.read_or_reset()
         })?;
         let outcome = if let Some(seconds) = state.undone_in_seconds() {
             tracing::info!("{}", messages::on_trial(seconds));
-            self.change()?.repair()
+            change()?.repair()
         } else {
             self.apply_file(change()?).or_else(|error| {
                 if state.confirmed.policy.is_some() {
                     tracing::error!("starting from the last confirmed policy, since {error:#}");
-                    return self.change()?.resume();
+                    return change()?.resume();
                 }
                 let Some(stored) = self.folder.oldest_policy().filter(|_| state.serial == 0) else {
                     return Err(error);

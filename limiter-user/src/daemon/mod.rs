@@ -39,7 +39,7 @@ use crate::paths::Paths;
 use crate::process::{RESTART_AFTER, runtime, start_logging, stop_signal};
 use crate::recent::Recent;
 use crate::sampled_event::SampledEvent;
-use crate::state::{ArchivedAddresses, State, StateDir, StateFile, StateWatch};
+use crate::state::{LiveAddresses, State, StateDir, StateFile, StateWatch};
 
 /// The state is read at least this often, in case a command died before it could call.
 const POLL_EVERY: Duration = Duration::from_secs(5);
@@ -74,7 +74,7 @@ pub fn run(paths: &Paths, options: Options) -> Result<()> {
     let (pins, now) = (Pins::new(&paths.pin_dir), Timestamp::now());
     let daemon = Daemon {
         state: StateWatch::new(&folder),
-        archived: ArchivedAddresses::default(),
+        addresses: LiveAddresses::default(),
         folder,
         panic_switch: false,
         http: HttpTier::new(
@@ -102,7 +102,7 @@ pub fn run(paths: &Paths, options: Options) -> Result<()> {
 struct Daemon {
     folder: StateDir,
     state: StateWatch,
-    archived: ArchivedAddresses,
+    addresses: LiveAddresses,
     /// The panic switch, turned on by a command that may be unable to save it.
     panic_switch: bool,
     http: HttpTier,
@@ -264,8 +264,8 @@ impl Daemon {
 
     async fn follow(&mut self) -> Result<()> {
         let read = self.state.refresh();
-        let read = read.and(self.archived.refresh(&self.folder, self.state.in_force()));
-        self.poll_at = Instant::now() + lasts_for(&self.state, &self.archived);
+        let read = read.and(self.addresses.refresh(&self.folder, self.state.in_force()));
+        self.poll_at = Instant::now() + lasts_for(&self.state, &self.addresses);
         let outcome = read.and(self.match_state().await);
         let fault = outcome.as_ref().err().map(|error| format!("{error:#}"));
         if let Some(new) = fault.as_ref().filter(|_| fault != self.fault) {
@@ -281,7 +281,7 @@ impl Daemon {
         let exported = self.exporter.follow(setting.policy, &self.folder).await;
         let before = self.http.sockets.listening();
         self.http
-            .follow(setting, &self.archived, self.panic_switch, |id| {
+            .follow(setting, &self.addresses, self.panic_switch, |id| {
                 self.folder.applied(id)
             })
             .await?;
@@ -339,12 +339,12 @@ fn notify(state: NotifyState<'_>) {
 }
 
 /// How long until a trial ends, or an entry that the HTTP tier holds.
-fn lasts_for(state: &State, archived: &ArchivedAddresses) -> Duration {
+fn lasts_for(state: &State, addresses: &LiveAddresses) -> Duration {
     let setting = state.in_force();
     let entries = setting.live.iter().filter(|_| setting.serves_http);
     let entry = entries
         .filter_map(|it| it.expires)
-        .chain(archived.until)
+        .chain(addresses.until)
         .min()
         .map(|end| {
             let left = end.duration_since(Timestamp::now()).try_into();

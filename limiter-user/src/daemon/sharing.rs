@@ -73,10 +73,12 @@ struct Sharing {
 
 impl Sharing {
     fn step(&mut self) -> Result<()> {
-        // The daemon's main loop reports a state that cannot be read.
-        let (Ok(()), Some(store)) = (self.read_state(), &self.store) else {
+        let read = self.read_state();
+        let Some(store) = &self.store else {
+            // The daemon's main loop reports a state that cannot be read.
             return Ok(());
         };
+        read?;
         let edit = |known: &str, edits: &[Edit]| {
             store.edit_table(TABLE, known, edits).map_err(|_| {
                 let cause = store.fault().unwrap_or_default();
@@ -158,7 +160,11 @@ impl Sharing {
             }
         }
         self.here = match self.store {
-            Some(_) => rows(self.folder.read()?.confirmed.live.iter()),
+            Some(_) => {
+                let whole = self.folder.read()?;
+                anyhow::ensure!(whole.began == self.agreed.began, "the state was replaced");
+                rows(whole.confirmed.live.iter())
+            }
             None => Rows::new(),
         };
         (self.read, self.policy) = (stamp, setting.policy);

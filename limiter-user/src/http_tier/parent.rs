@@ -13,7 +13,7 @@ use super::message::{Answer, Command, Live, Query};
 use super::sockets::{Bound, Sockets};
 use super::usage;
 use crate::process::Process;
-use crate::state::{Applied, ArchivedAddresses, Ban, Entry, PolicyId, Setting, StateFile};
+use crate::state::{Applied, Ban, Entry, LiveAddresses, PolicyId, Setting, StateFile};
 
 /// Long enough to load the largest lists on a busy machine.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -45,11 +45,11 @@ impl HttpTier {
     pub async fn follow(
         &mut self,
         setting: &Setting,
-        archived: &ArchivedAddresses,
+        addresses: &LiveAddresses,
         observes_anyway: bool,
         load: impl FnOnce(PolicyId) -> Result<Applied>,
     ) -> Result<()> {
-        let mut live = Live::of(setting, archived);
+        let mut live = Live::of(setting, addresses);
         live.observe |= observes_anyway;
         let Some(id) = setting.policy else {
             self.close().await;
@@ -211,8 +211,8 @@ impl HttpTier {
 }
 
 impl Live {
-    fn of(setting: &Setting, archived: &ArchivedAddresses) -> Self {
-        let [allow, deny] = archived.with_recent(setting);
+    fn of(setting: &Setting, addresses: &LiveAddresses) -> Self {
+        let [allow, deny] = addresses.allowed_and_denied();
         let ban = |(entry, ban): (&Entry, &Ban)| {
             Some(limiter_http::internal::Ban {
                 prefix: entry.prefix,

@@ -10,9 +10,10 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::net::IpAddr;
+use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use limiter_policy::AddressSet;
@@ -23,12 +24,14 @@ use super::{DamagedState, Entry, EntryKind, PRIVATE, Setting, StagedFile, State,
 
 /// How many allow and deny entries a setting holds outside an archive.
 pub const MAX_RECENT: usize = 500;
-pub(super) const FOLDER: &str = "entries";
+const FOLDER: &str = "entries";
+const CHANGED: &str = "the file has changed";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Archive {
     #[serde(with = "hex")]
     pub digest: [u8; 32],
+    bytes: u64,
     /// Some may have expired since.
     entries: usize,
     /// The lengths of its prefixes, so that a search tries no others.
@@ -75,19 +78,24 @@ impl StateDir {
 
     fn in_archive<T>(&self, archive: &Archive, read: impl FnOnce(File) -> Result<T>) -> Result<T> {
         let path = self.archive_file(&archive.digest);
-        (File::open(&path).map_err(Into::into).and_then(read))
-            .with_context(|| format!("reading its entries in {}", path.display()))
-            .with_context(|| DamagedState(self.state_file()))
+        let read = || {
+            let file = File::open(&path)?;
+            ensure!(file.metadata()?.len() == archive.bytes, CHANGED);
+            read(file)
+        };
+        read().map_err(
+            |error| match error.downcast_ref().and_then(io::Error::raw_os_error) {
+                None | Some(libc::ENOENT | libc::EIO) => error.context(DamagedState::Archive(path)),
+                Some(_) => error.context(format!("reading {}", path.display())),
+            },
+        )
     }
 
     /// All of an archive's entries, expired or not.
-    pub fn archived(&self, archive: &Archive) -> Result<Vec<Entry>> {
+    pub fn read_archive(&self, archive: &Archive) -> Result<Vec<Entry>> {
         self.in_archive(archive, |file| {
             let text = io::read_to_string(file)?;
-            ensure!(
-                Sha256::digest(&text)[..] == archive.digest,
-                "the file has changed"
-            );
+            ensure!(Sha256::digest(&text)[..] == archive.digest, CHANGED);
             Ok((text.lines().map(serde_json::from_str)).collect::<Result<_, _>>()?)
         })
     }
@@ -95,12 +103,32 @@ impl StateDir {
     /// Moves all archived entries back into their settings.
     pub(super) fn unarchive(&self, state: &mut State) -> Result<()> {
         for setting in state.settings_mut() {
-            if let Some(archive) = setting.archive.take() {
-                let recent = std::mem::replace(&mut setting.live, self.archived(&archive)?);
+            if let Some(archive) = &setting.archive {
+                let recent = std::mem::replace(&mut setting.live, self.read_archive(archive)?);
                 setting.live.extend(recent);
+                setting.archive = None;
             }
         }
         Ok(())
+    }
+
+    /// The same, but goes on without an archive that is damaged, and keeps a copy of that.
+    pub(super) fn unarchive_intact(&self, state: &mut State) -> Result<()> {
+        while let Err(error) = self.unarchive(state) {
+            let damage: DamagedState = error.downcast()?;
+            let _ = fs::copy(damage.file(), self.path().join("entries.damaged"));
+            state.settings_mut().find_map(|it| it.archive.take());
+            // Other hosts must not take the lost entries for removed ones.
+            state.began += 1;
+            state.expiry.is_dirty = true;
+        }
+        Ok(())
+    }
+
+    /// Keeps the archives of a state that was lost, which a new one would delete.
+    pub fn set_archives_aside(&self) {
+        let kept = format!("{FOLDER}.{}", Timestamp::now().strftime("%Y%m%dT%H%M%S"));
+        let _ = fs::rename(self.path().join(FOLDER), self.path().join(kept));
     }
 
     /// Copies into `setting` the archived entries that overlap any of `prefixes`.
@@ -127,7 +155,7 @@ impl StateDir {
 
     /// Gives `state` the form in which it is saved. If the disk takes no archive, the entries stay
     /// where they are.
-    pub fn archive(&self, state: &mut State) {
+    pub fn archive_entries(&self, state: &mut State) {
         for setting in state.settings_mut() {
             if let Some(archive) = &mut setting.archive {
                 setting.live.retain(|it| !archive.loaded.remove(it));
@@ -152,22 +180,36 @@ impl StateDir {
         let path = self.archive_file(&digest);
         if !fs::read(&path).is_ok_and(|stored| stored == text) {
             StagedFile::write(&path, &text, PRIVATE)?.commit()?;
-            File::open(self.path().join(FOLDER))?.sync_all()?;
+            let folder = self.path().join(FOLDER);
+            // The daemon may be unprivileged, though this command is root's.
+            if let Ok(state) = fs::metadata(self.state_file()) {
+                for path in [&folder, &path] {
+                    let _ = lchown(path, Some(state.uid()), Some(state.gid()));
+                }
+            }
+            File::open(folder)?.sync_all()?;
         }
         Ok(Archive {
             digest,
+            bytes: text.len() as u64,
             entries: entries.len(),
             lengths: entries.iter().map(|it| it.prefix.prefix_len()).collect(),
             loaded: HashSet::new(),
         })
     }
 
-    /// Deletes the archives that `saved`, which is on the disk, does not name.
-    pub fn remove_unused_archives(&self, saved: &State) {
+    /// Deletes the archives that the state on the disk does not name.
+    pub fn remove_unused_archives(&self) {
+        let Ok(files) = fs::read_dir(self.path().join(FOLDER)) else {
+            return;
+        };
+        let saved = self.read_file().ok().filter(|it| it.serial != 0);
+        let Some(saved) = saved.filter(|_| !self.is_volatile()) else {
+            return;
+        };
         let named = saved.settings().filter_map(|it| it.archive.as_ref());
         let named = Vec::from_iter(named.map(|it| self.archive_file(&it.digest)));
-        let files = fs::read_dir(self.path().join(FOLDER));
-        for path in files.into_iter().flatten().flatten().map(|it| it.path()) {
+        for path in files.flatten().map(|it| it.path()) {
             if !named.contains(&path) {
                 let _ = fs::remove_file(path);
             }
@@ -226,45 +268,44 @@ impl Lines {
     }
 }
 
-/// What an archive allows and denies now, for the HTTP tier. Its file is read once.
+/// What the live entries allow and deny now, for the HTTP tier. An archive's file is read once.
 #[derive(Default)]
-pub struct ArchivedAddresses {
+pub struct LiveAddresses {
     digest: Option<[u8; 32]>,
     entries: Vec<Entry>,
-    allow: AddressSet,
-    deny: AddressSet,
-    /// When the first of the entries ends.
+    archived: [AddressSet; 2],
+    recent: [AddressSet; 2],
+    /// When the first of the archived entries ends.
     pub until: Option<Timestamp>,
 }
 
-impl ArchivedAddresses {
+impl LiveAddresses {
+    /// Changes nothing if it fails, since recent entries go only with their own archive.
     pub fn refresh(&mut self, folder: &StateDir, setting: &Setting) -> Result<()> {
         let archive = setting.archive.as_ref().filter(|_| setting.serves_http);
         let (digest, now) = (archive.map(|it| it.digest), Timestamp::now());
-        if digest != self.digest {
-            self.entries = archive.map_or(Ok(Vec::new()), |it| folder.archived(it))?;
+        let is_new = digest != self.digest;
+        if is_new {
+            self.entries = archive.map_or(Ok(Vec::new()), |it| folder.read_archive(it))?;
             self.digest = digest;
-        } else if self.until.is_none_or(|until| until > now) {
-            return Ok(());
         }
-        self.entries.retain(|it| it.end() > now);
-        self.allow = addresses(&self.entries, EntryKind::Allow);
-        self.deny = addresses(&self.entries, EntryKind::Deny);
-        self.until = self.entries.iter().filter_map(|it| it.expires).min();
+        if is_new || self.until.is_some_and(|until| until <= now) {
+            self.entries.retain(|it| it.end() > now);
+            self.archived = addresses(&self.entries);
+            self.until = self.entries.iter().filter_map(|it| it.expires).min();
+        }
+        self.recent = addresses(&setting.live);
         Ok(())
     }
 
-    /// What is allowed and what is denied, with the entries that `setting` holds itself.
-    pub fn with_recent(&self, setting: &Setting) -> [AddressSet; 2] {
-        [
-            (&self.allow, EntryKind::Allow),
-            (&self.deny, EntryKind::Deny),
-        ]
-        .map(|(archived, kind)| AddressSet::union([archived, &addresses(&setting.live, kind)]))
+    pub fn allowed_and_denied(&self) -> [AddressSet; 2] {
+        [0, 1].map(|kind| AddressSet::union([&self.archived[kind], &self.recent[kind]]))
     }
 }
 
-fn addresses(entries: &[Entry], kind: EntryKind) -> AddressSet {
-    let of_kind = entries.iter().filter(|it| it.treatment == kind);
-    of_kind.map(|it| it.prefix).collect()
+fn addresses(entries: &[Entry]) -> [AddressSet; 2] {
+    [EntryKind::Allow, EntryKind::Deny].map(|kind| {
+        let of_kind = entries.iter().filter(|it| it.treatment == kind);
+        of_kind.map(|it| it.prefix).collect()
+    })
 }

@@ -25,7 +25,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Applied, PRIVATE, PolicyId, StagedFile, State, VERSION, archive, list_index};
+use super::{Applied, PRIVATE, PolicyId, StagedFile, State, VERSION, list_index};
 
 const STATE: &str = "state.json";
 const POLICY_FILES: [&str; 3] = ["index", "lists", "toml"];
@@ -50,8 +50,23 @@ pub enum Durability {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{} is damaged: restore it, or move it away and run limiter apply", .0.display())]
-pub struct DamagedState(pub(super) PathBuf);
+pub enum DamagedState {
+    #[error("{} is damaged: restore it, or move it away and run limiter apply", .0.display())]
+    State(PathBuf),
+    #[error(
+        "{} is damaged: restore it, or do without its entries by restarting the daemon, or by \
+         limiter detach and limiter apply",
+        .0.display()
+    )]
+    Archive(PathBuf),
+}
+
+impl DamagedState {
+    pub(super) fn file(&self) -> &Path {
+        let (Self::State(file) | Self::Archive(file)) = self;
+        file
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -158,9 +173,9 @@ impl StateDir {
         }
     }
 
-    fn read_file(&self) -> Result<State> {
+    pub(super) fn read_file(&self) -> Result<State> {
         let path = self.state_file();
-        let damaged = || DamagedState(path.clone());
+        let damaged = || DamagedState::State(path.clone());
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(State::default()),
             Err(error) if error.raw_os_error() == Some(libc::EIO) => {
@@ -188,15 +203,16 @@ impl StateDir {
         Ok(read.with_context(damaged)?.state)
     }
 
-    /// [`Self::read`], but a damaged state is copied to `state.json.damaged` and counts as empty.
+    /// [`Self::read`], but a damaged file is copied aside and counts as empty.
     pub fn read_or_reset(&self) -> Result<State> {
-        self.read().or_else(|error| {
-            let DamagedState(file) = error.downcast()?;
-            let _ = fs::copy(&file, file.with_added_extension("damaged"));
-            let archives = self.disk.join(archive::FOLDER);
-            let _ = fs::rename(&archives, archives.with_added_extension("damaged"));
-            Ok(State::default())
-        })
+        let mut state = self.read_file().or_else(|error| {
+            let damage: DamagedState = error.downcast()?;
+            let _ = fs::copy(damage.file(), damage.file().with_added_extension("damaged"));
+            anyhow::Ok(State::default())
+        })?;
+        self.unarchive_intact(&mut state)?;
+        state.expire();
+        Ok(state)
     }
 
     /// The files that save `state`, and whether they are on the disk. Once those are committed,

@@ -18,7 +18,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 pub use applied::{Applied, PolicyId, Proposal, require_not_empty};
-pub use archive::{ArchivedAddresses, MAX_RECENT};
+pub use archive::{LiveAddresses, MAX_RECENT};
 pub use ban::Ban;
 pub use dir::{DamagedState, Durability, Lock, StateDir, is_disk_fault};
 pub use entry::{Entry, EntryKind, MAX_ENTRIES};
