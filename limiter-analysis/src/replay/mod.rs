@@ -3,6 +3,7 @@
 mod auto;
 mod bans;
 mod coverage;
+mod handshakes;
 pub mod packets;
 pub mod pipeline;
 mod refused;

@@ -16,6 +16,7 @@ use limiter_policy::compile::compile;
 use limiter_policy::text::series;
 use limiter_policy::{AddressSet, Lists, Per, Policy, Tier};
 
+use super::handshakes::CompletedHandshakes;
 use super::tally::{Event, Outcome, RuleOutcome, Tally};
 use super::{AutoMitigation, RefusedPcap};
 use crate::document::none_or;
@@ -78,7 +79,7 @@ impl ProtectedHost {
         })
     }
 
-    fn sent(&self, packet: &Packet, outbound: Option<bool>) -> bool {
+    pub(super) fn sent(&self, packet: &Packet, outbound: Option<bool>) -> bool {
         !self.all_inbound
             && (outbound == Some(true) || self.addresses.contains(packet.source.into()))
     }
@@ -95,6 +96,10 @@ pub fn each_verdict(
     mut visit: impl FnMut(Time, &Packet, Verdict) -> Result<()>,
 ) -> Result<Simulator> {
     let mut simulator = Simulator::new(compile(&policy.enforced(), lists)?);
+    let completed = auto
+        .is_some()
+        .then(|| CompletedHandshakes::find(history, host));
+    let completed = completed.transpose()?;
     history.each_packet(progress, |time, frame, captured| {
         let Some(packet) = headers(frame) else {
             return Ok(());
@@ -107,7 +112,13 @@ pub fn each_verdict(
         if let Some(auto) = &mut auto {
             auto.advance(&mut simulator, time)?;
         }
-        if let Some(verdict) = simulator.ingress(frame, now) {
+        if let Some(mut verdict) = simulator.ingress(frame, now) {
+            if verdict.action() == Action::Challenge
+                && verdict.refuser().is_overlay()
+                && completed.as_ref().is_some_and(|it| it.began_with(&packet))
+            {
+                verdict = verdict.because(Reason::Admitted).doing(Action::Drop);
+            }
             if let Some(pcap) = refused.as_mut().filter(|_| !verdict.passes()) {
                 pcap.add(time.utc, captured)?;
             }

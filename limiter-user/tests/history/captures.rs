@@ -67,6 +67,47 @@ fn replay_mitigates_a_flood_and_advise_leaves_it_out() {
 }
 
 #[test]
+fn a_client_that_would_connect_through_an_automatic_cookie_is_not_refused() {
+    let dir = Workdir::new();
+    dir.write("limiter.toml", "[auto]\nfloor = \"500/s\"");
+    let traffic = |completes: bool| {
+        let frames = (0..10_000).flat_map(|tick: u32| {
+            let from = IpAddr::V4((0x6440_0000 + tick.wrapping_mul(7919) % (1 << 22)).into());
+            let segment = |syn, sequence, acknowledges| {
+                let header = Tcp {
+                    syn,
+                    sequence,
+                    acknowledges,
+                    ..Tcp::default()
+                };
+                Packet::tcp(from, 80, header)
+            };
+            let handshake = [
+                segment(true, tick, None),
+                segment(true, 70, Some(tick + 1)).reversed(),
+                segment(false, tick + 1, Some(71)),
+            ];
+            let packets = match tick % 40 {
+                0 if completes || tick < 6000 => 3,
+                0 => 2,
+                _ => usize::from(tick >= 6000),
+            };
+            let at = std::time::Duration::from_micros(500) * tick;
+            handshake
+                .map(|it| (at, it.frame()))
+                .into_iter()
+                .take(packets)
+        });
+        let report = dir.replay(pcap(ETHERNET, frames));
+        assert_eq!(report["attacks"][0]["signatures"][0]["syn_cookies"], true);
+        totals(&report)[2]
+    };
+    // A hundred clients come during the flood, most of them once it has been found.
+    let spared = traffic(false) - traffic(true);
+    assert!((50..=100).contains(&spared), "{spared}");
+}
+
+#[test]
 fn the_capture_s_own_clock_refills_the_bucket_on_every_link_layer() {
     let dir = with_packet_rule("rate = \"10/s\"\nburst = 5\nmode = \"observe\"");
     for address in [source(7), "2001:db8:1::7".parse().unwrap()] {
