@@ -18,7 +18,8 @@ use crate::http::Load;
 use crate::http::servers::{Rig, Server};
 use crate::report::{self, Target};
 
-const THREADS: usize = 16;
+/// Enough that the servers set the pace, and not the round trips.
+const THREADS: usize = 64;
 const ADDRESSES: u32 = 1000;
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(100, 64, 0, 1);
 const ESCALATE: &str = "{ after = 10, within = '1min', for = '10min' }";
