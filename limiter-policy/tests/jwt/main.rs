@@ -70,10 +70,21 @@ fn a_key_set_verifies_every_token_and_no_changed_one() {
             panic!("{token}")
         };
         let padded = token.clone() + &"=".repeat((4 - signature.len() % 4) % 4);
-        assert!(verifies(&keys, &padded), "{padded}");
+        let (start, end) = signature.split_at(9);
+        let standard = signature.replace('-', "+").replace('_', "/");
+        for respelled in [
+            format!("{padded}AAAA"),
+            padded,
+            format!("{token}!!!!"),
+            format!("{header}.{claims}.{start},,,,{end}"),
+            format!("{header}.{claims}.{standard}"),
+        ] {
+            assert!(verifies(&keys, &respelled), "{respelled}");
+        }
         for forged in [
             format!("{header}.{mallory}.{signature}"),
             format!("{header}.{claims}."),
+            format!("{header}.{claims}.{start}"),
             format!("{none}.{claims}."),
             format!("{header}.{claims}"),
         ] {

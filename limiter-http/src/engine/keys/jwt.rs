@@ -84,9 +84,9 @@ impl Verifier {
         let now = self.clock.now().utc_nanos as f64 / 1e9;
         let (mut tokens, mut seen) = (SmallVec::new(), 0);
         self.location.each(request, |value| {
-            for word in words(&value).filter(|word| memchr(b'.', word).is_some()) {
+            for text in candidates(&value) {
                 seen += 1;
-                let token = (seen <= MAX_TOKENS).then(|| self.look_up(word)).flatten();
+                let token = (seen <= MAX_TOKENS).then(|| self.look_up(text)).flatten();
                 tokens.extend(token.filter(|it| it.valid.contains(&now)));
             }
         });
@@ -123,11 +123,16 @@ impl Verifier {
     }
 }
 
-/// [`super::location::words`] looks at each byte in turn, which a token is too long for.
-fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+/// Each word that has a dot, with all up to the next such word, since a signature may have spaces
+/// and commas inside. [`super::location::words`] looks at each byte in turn, which is too slow here.
+fn candidates(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     let ends = memchr3_iter(b' ', b'\t', b',', text).chain([text.len()]);
-    ends.scan(0, |start, end| {
-        Some(&text[std::mem::replace(start, end + 1)..end])
+    let words = ends.scan(0, |start, end| Some(std::mem::replace(start, end + 1)..end));
+    let dotted = words.filter(|word| memchr(b'.', &text[word.clone()]).is_some());
+    let mut starts = dotted.map(|word| word.start).peekable();
+    std::iter::from_fn(move || {
+        let start = starts.next()?;
+        Some(&text[start..starts.peek().copied().unwrap_or(text.len())])
     })
 }
 

@@ -74,7 +74,7 @@ impl JwtKeys {
         let (signed, signature) = token.split_at(memchr::memrchr(b'.', token)?);
         let (header, claims) = signed.split_at(memchr::memchr(b'.', signed)?);
         let header: Header = serde_json::from_slice(&BASE64.decode(header).ok()?).ok()?;
-        let signature = BASE64.decode(&signature[1..]).ok()?;
+        let signature = decode_signature(&signature[1..])?;
         let may_have_signed = |key: &&Key| {
             (key.id.is_none() || header.kid.is_none() || key.id == header.kid)
                 && key.algorithm.as_ref().is_none_or(|it| *it == header.alg)
@@ -89,6 +89,20 @@ impl JwtKeys {
     }
 }
 
+/// Nothing signs a signature's spelling, and libraries such as PyJWT read `+/` as `-_` and skip
+/// other bytes. What they accept must not hide a token from the rules.
+fn decode_signature(text: &[u8]) -> Option<Vec<u8>> {
+    let mut digits = Vec::from_iter(text.iter().filter_map(|&byte| match byte {
+        b'+' | b'-' => Some(b'-'),
+        b'/' | b'_' => Some(b'_'),
+        _ => byte.is_ascii_alphanumeric().then_some(byte),
+    }));
+    if digits.len() % 4 == 1 {
+        digits.pop();
+    }
+    BASE64.decode(digits).ok()
+}
+
 impl Material {
     fn rsa(modulus: &[u8], exponent: &[u8]) -> Option<Self> {
         let unpadded = |it: &[u8]| Vec::from_iter(it.iter().copied().skip_while(|&byte| byte == 0));
@@ -98,16 +112,24 @@ impl Material {
 
     /// Whether the signature is right. `None` if the algorithm is not for this kind of key.
     fn check(&self, algorithm: &str, signed: &[u8], signature: &[u8]) -> Option<bool> {
-        let mac = |hash, secret| hmac::verify(&hmac::Key::new(hash, secret), signed, signature);
-        let curve = |curve, key| UnparsedPublicKey::new(curve, key).verify(signed, signature);
+        // Libraries ignore whatever follows a signature's padding.
+        let first = |length: usize| signature.get(..length).unwrap_or(signature);
+        let mac = |hash: hmac::Algorithm, secret| {
+            let tag = first(hash.digest_algorithm().output_len());
+            hmac::verify(&hmac::Key::new(hash, secret), signed, tag)
+        };
+        let curve =
+            |curve, key, length| UnparsedPublicKey::new(curve, key).verify(signed, first(length));
         let checked = match (self, algorithm) {
             (Self::Secret(secret), "HS256") => mac(hmac::HMAC_SHA256, secret),
             (Self::Secret(secret), "HS384") => mac(hmac::HMAC_SHA384, secret),
             (Self::Secret(secret), "HS512") => mac(hmac::HMAC_SHA512, secret),
-            (Self::Rsa(key), _) => key.verify(rsa_parameters(algorithm)?, signed, signature),
-            (Self::P256(key), "ES256") => curve(&signature::ECDSA_P256_SHA256_FIXED, key),
-            (Self::P384(key), "ES384") => curve(&signature::ECDSA_P384_SHA384_FIXED, key),
-            (Self::Ed25519(key), "EdDSA" | "Ed25519") => curve(&signature::ED25519, key),
+            (Self::Rsa(key), _) => {
+                key.verify(rsa_parameters(algorithm)?, signed, first(key.n.len()))
+            }
+            (Self::P256(key), "ES256") => curve(&signature::ECDSA_P256_SHA256_FIXED, key, 64),
+            (Self::P384(key), "ES384") => curve(&signature::ECDSA_P384_SHA384_FIXED, key, 96),
+            (Self::Ed25519(key), "EdDSA" | "Ed25519") => curve(&signature::ED25519, key, 64),
             _ => return None,
         };
         Some(checked.is_ok())

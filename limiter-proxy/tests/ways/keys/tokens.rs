@@ -105,3 +105,19 @@ fn a_claim_selects_the_plan() {
         assert_eq!(callers.map(admits), [3, 3, 1, 3, 0, 1]);
     });
 }
+
+#[test]
+fn a_respelled_signature_keeps_its_bucket() {
+    let policy =
+        "http = [{ name = 'r', per = 'jwt:sub', without_key = 'skip', rate = '1/h', burst = 1 }]";
+    with_jwt(policy, |rig| {
+        let header = bearer(json!({ "sub": "ann" }));
+        assert_eq!(rig.admits(2, "GET /", &[&header]), 1);
+        let (start, end) = header.split_at(header.len() - 9);
+        for junk in ["!!!!", ",,,,", "    "] {
+            for respelled in [format!("{start}{junk}{end}"), format!("{header}{junk}")] {
+                assert_eq!(rig.admits(1, "GET /", &[&respelled]), 0, "{respelled}");
+            }
+        }
+    });
+}
