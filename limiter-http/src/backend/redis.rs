@@ -200,11 +200,11 @@ impl Backend for Redis {
         }
     }
 
-    /// While the store is unavailable, a further charge goes where new requests are counted.
+    /// A further charge goes where new requests are counted, wherever the first one went.
     fn adjust(&self, claim: &Claim, by: i64, charged: ChargeTime) {
         let op = match (charged.store_time, &self.fallback) {
             (Some(charged_at), _) if by < 0 => StoreOp::Refund { charged_at },
-            (Some(_), _) if !self.shared.store.client.is_down() => StoreOp::Debit,
+            _ if by > 0 && !self.shared.store.client.is_down() => StoreOp::Debit,
             (_, Some(fallback)) => return fallback.adjust(claim, by, charged),
             (_, None) => return,
         };

@@ -15,7 +15,7 @@ use limiter_http::{Limiter, Origin, Settlement};
 use limiter_tests::{Outcome, Redis, eventually, installed};
 
 use crate::rig::{Rig, Way, block_on, each_way};
-use crate::store::{ALGORITHMS, PATIENT, each_kind, store};
+use crate::store::{ALGORITHMS, PATIENT, each_kind, store, until_in_use};
 
 const CLIENT: [u8; 4] = [127, 0, 0, 1];
 
@@ -159,6 +159,22 @@ fn a_caller_in_debt_waits_until_it_is_paid() {
         rig.advance_ms(1);
         assert_eq!(ask("1").status(), 200);
     }
+}
+
+#[test]
+fn a_cost_reaches_a_store_that_came_back_after_its_request_arrived() {
+    let Some(mut redis) = Redis::start("") else {
+        return;
+    };
+    redis.stop();
+    let policy = store(&redis.url(), PATIENT) + &budget("bucket", "");
+    let rig = Rig::new(Way::Layer, &policy);
+    let (_, settlement) = block_on(exchange(&rig.limiter, 200, HeaderMap::new(), None));
+    redis.restart();
+    until_in_use(&rig);
+    settlement.unwrap().settle(510);
+    // The 10 on arrival were counted on this host alone.
+    until_used(&rig.limiter, 500);
 }
 
 #[test]
