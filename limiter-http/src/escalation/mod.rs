@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::caller::counted_address;
 use crate::{
-    Caller, Counters, Decision, Engine, Moment, RequestView, Rule, Trust, Verdict, locked,
+    Caller, Counters, Decision, Engine, KeyFault, Moment, RequestView, Rule, Trust, Verdict, locked,
 };
 
 /// The most offences that wait to be taken. One that finds no room is reported at its next refusal.
@@ -89,6 +89,8 @@ impl PendingOffences {
         for claim in decision.by_rule() {
             let rule = &rules[claim.rule];
             if claim.verdict == Verdict::Refused
+                // These are limiter's own failures.
+                && !matches!(claim.fault, Some(KeyFault::NoMemory | KeyFault::Unread))
                 && let Some(log) = &rule.refusals
                 && trust.is_direct(request)
                 && let Some(caller) = log.add(request.client(), at)

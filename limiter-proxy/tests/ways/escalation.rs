@@ -158,3 +158,18 @@ fn a_banned_caller_loses_its_own_connection() {
         assert_eq!(connection.until_closed(), 0);
     }
 }
+
+#[test]
+fn limiters_own_failure_is_no_offence() {
+    let rig = Rig::new(Way::Layer, &format!("{POLICY}\nper = 'form:user'"));
+    for _ in 0..5 {
+        // This origin is not given the body that the rule needs.
+        let origin = limiter_http::Origin::new([192, 0, 2, 1].into());
+        let application = async |_| Ok::<_, ()>(http::Response::new(()));
+        let answer = rig
+            .limiter
+            .handle(http::Request::new(()), origin, application);
+        assert_eq!(crate::rig::block_on(answer).unwrap().status(), 500);
+    }
+    assert!(reported(&rig).is_empty());
+}
