@@ -286,6 +286,38 @@ fn keys_are_read_back_in_words_with_what_cannot_see_them() {
     let warnings = policy.warnings(&Lists::default());
     assert_eq!(
         Vec::from_iter(warnings.iter().map(|it| it.kind)),
-        ["no-trusted-proxy", "body-unseen", "reads-every-body"]
+        [
+            "no-trusted-proxy",
+            "made-up-keys",
+            "body-unseen",
+            "reads-every-body"
+        ]
     );
+}
+
+#[test]
+fn each_part_of_a_key_is_forgeable_unless_it_is_listed() {
+    for (per, keys, forgeable) in [
+        ("'header:a'", "'header:a' = '@k'", ""),
+        ("['header:a', 'path']", "'header:a' = '@k'", "path"),
+        ("'header:a'", "'header:b' = '@k'", "header:a"),
+        (
+            "'header:a'",
+            "'header:a' = '@k', 'header:b' = '@k'",
+            "header:a",
+        ),
+    ] {
+        let rule = rule(&format!("per = {per}\nkeys = {{ {keys} }}"));
+        let policy = parse(&format!("lists.k.key_files = ['k']\n{rule}")).unwrap();
+        let sources = policy.http[0].forgeable_sources().map(ToString::to_string);
+        assert_eq!(String::from_iter(sources), forgeable, "{rule}");
+    }
+}
+
+#[test]
+fn a_combination_with_a_subnet_is_not_one_with_an_address() {
+    for part in ["address", "subnet"] {
+        let policy = parse(&rule(&format!("per = ['path', '{part}']"))).unwrap();
+        assert_eq!(policy.http[0].counted_per(), format!("path + {part}"));
+    }
 }

@@ -171,7 +171,8 @@ impl Coverage {
                 WithoutKey::Refuse => "refused all that it matched",
             };
             notes.push(format!(
-                "The rule `{name}` counts by {key}, which is not in the log, so it {effect}."
+                "The rule `{name}` counts by {}, which is not in the log, so it {effect}.",
+                rule.counted_per()
             ));
         }
         let lacks = |source: &&KeySource| {

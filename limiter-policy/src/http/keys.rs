@@ -135,15 +135,6 @@ impl fmt::Display for KeySource {
     }
 }
 
-/// Stored counters are named after this, so a single source must keep its spelling.
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut parts = Vec::from_iter(self.sources.iter().map(KeySource::to_string));
-        parts.extend(self.with_address.then(|| "address".to_owned()));
-        f.write_str(&parts.join(" + "))
-    }
-}
-
 impl Key {
     /// The rule's `per`: its key, if it has one, and how it groups addresses.
     pub(super) fn read(root: &Section, rule: &Section) -> Parsed<(Option<Self>, Per)> {
@@ -306,7 +297,13 @@ impl HttpRule {
     /// The parts of its key that a client can make up, to get a fresh bucket.
     pub fn forgeable_sources(&self) -> impl Iterator<Item = &KeySource> {
         let sources = self.key.iter().flat_map(|key| &key.sources);
-        sources.filter(|source| !source.is_claim() && self.matching.keys.is_empty())
+        sources.filter(|source| !source.is_claim() && !self.is_always_listed(source))
+    }
+
+    /// Any one entry of `keys` is enough for the rule to apply, so there must be no other.
+    fn is_always_listed(&self, source: &KeySource) -> bool {
+        let keys = &self.matching.keys;
+        !keys.is_empty() && keys.iter().all(|it| it.source == *source)
     }
 
     /// Whose bucket it is, as the subject of a sentence.
@@ -323,8 +320,7 @@ impl HttpRule {
             _ => format!("Each combination of {}", series(parts, "and")),
         };
         let is_certain = |source: &KeySource| {
-            matches!(source, KeySource::Path | KeySource::Host)
-                || matches!(&self.matching.keys[..], [listed] if listed.source == *source)
+            matches!(source, KeySource::Path | KeySource::Host) || self.is_always_listed(source)
         };
         match key.without == WithoutKey::Address && !key.sources.iter().all(is_certain) {
             true => format!("{who} (or {by_address}, without one)"),

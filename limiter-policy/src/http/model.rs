@@ -58,12 +58,18 @@ impl HttpRule {
 
     /// Its `per`. Saved usage carries over between rules that agree in this and in their name.
     pub fn counted_per(&self) -> String {
-        match (&self.key, self.per) {
-            (Some(key), _) => key.to_string(),
-            (None, Per::Address(_)) => "address".to_owned(),
-            (None, Per::Subnet(_)) => "subnet".to_owned(),
-            (None, Per::Total) => "total".to_owned(),
-        }
+        let by_address = match self.per {
+            Per::Address(_) => "address",
+            Per::Subnet(_) => "subnet",
+            Per::Total => "total",
+        };
+        let Some(key) = &self.key else {
+            return by_address.to_owned();
+        };
+        // Stored counters are named after this, so a single source must keep its spelling.
+        let mut parts = Vec::from_iter(key.sources.iter().map(ToString::to_string));
+        parts.extend(key.with_address.then(|| by_address.to_owned()));
+        parts.join(" + ")
     }
 
     /// How many leading bits of an address make its key; `None` if all share one bucket.

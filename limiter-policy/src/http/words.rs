@@ -206,9 +206,14 @@ impl Policy {
 
     fn body_warnings(&self, rule: &HttpRule) -> impl Iterator<Item = Warning> {
         let (name, reads) = (&rule.name, rule.reads_body());
+        let keys = &rule.matching.keys;
+        let outcome = match !keys.is_empty() && keys.iter().all(|it| it.source.is_in_body()) {
+            true => "does not apply",
+            false => "counts by address",
+        };
         let unseen = (reads && self.decide.is_some()).then(|| Warning::new(
             "body-unseen",
-            format!("[decide] sees no request's body, so there the rule `{name}` finds no key in one, and counts by address"),
+            format!("[decide] sees no request's body, so there the rule `{name}` finds no key in one, and {outcome}"),
             "send this rule's paths through [proxy]",
         ));
         let everywhere = (reads && rule.matching.paths.is_empty()).then(|| Warning::new(
