@@ -87,6 +87,9 @@ pub struct Bucket {
     pub wait_seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub in_flight: Option<InFlight>,
+    /// The paths that cost more tokens than are left.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub too_few_for: Vec<String>,
     pub words: String,
 }
 
@@ -133,6 +136,7 @@ impl From<BucketState> for Bucket {
             shared: false,
             wait_seconds: rule.wait.as_secs_f64(),
             in_flight: rule.in_flight,
+            too_few_for: rule.too_few_for,
             words: String::new(),
         }
     }
@@ -302,6 +306,7 @@ impl Explanation {
                 shared: rule.has(Rule::SHARED),
                 wait_seconds: wait.to_duration().as_secs_f64(),
                 in_flight: None,
+                too_few_for: Vec::new(),
                 words: String::new(),
             });
         }

@@ -48,8 +48,18 @@ fn verdict_of_rules(rules: &[Bucket]) -> Option<String> {
         Some(names).filter(|names| !names.is_empty())
     };
     let refused = exhausted(Mode::Enforce).map(|names| format!("is being refused by {names}"));
-    refused.or(exhausted(Mode::Observe)
-        .map(|names| format!("would be refused by {names}, but is only counted")))
+    let too_few = |mode| {
+        let rules = (rules.iter()).filter(|it| it.mode == mode && !it.too_few_for.is_empty());
+        let words = rules.map(|rule| {
+            let paths = series(rule.too_few_for.iter().map(|it| printable(it)), "or");
+            format!("in `{}` for {paths}", rule.name)
+        });
+        let words = Some(series(words, "and")).filter(|words| !words.is_empty());
+        words.map(|words| format!("has too few tokens left {words}"))
+    };
+    let observed = (exhausted(Mode::Observe).map(|names| format!("would be refused by {names}")))
+        .or(too_few(Mode::Observe));
+    (refused.or(too_few(Mode::Enforce))).or(observed.map(|it| it + ", but is only counted"))
 }
 
 fn print_named(it: &NamedExplanation, out: &mut impl Write) -> io::Result<()> {

@@ -41,7 +41,9 @@ impl Args {
             let rules = Vec::from_iter(rules.map(
                 |(it, caller)| json!({ "name": it.name, "caller": caller, "had_used": it.used }),
             ));
-            return report::json(&json!({ "customer": before.customer, "rules": rules }));
+            return report::json(
+                &json!({ "customer": before.customer, "rules": rules, "not_reset": before.not_reset }),
+            );
         }
         let mut out = io::stdout().lock();
         if before.rules.iter().all(|it| it.used == 0) {
@@ -53,6 +55,12 @@ impl Args {
             writeln!(
                 out,
                 "Reset `{name}` for {caller}, who had used {used} of {limit}."
+            )?;
+        }
+        for name in &before.not_reset {
+            writeln!(
+                out,
+                "`{name}` was not reset: it has a bucket for each combination. Name one, as in 'acme + /search'."
             )?;
         }
         if let Some(address) = address

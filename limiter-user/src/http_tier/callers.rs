@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use limiter_http::internal::{Caller, Claim, Cost, Moment, Pipeline};
 use limiter_http::{Engine, Rule};
@@ -51,17 +51,32 @@ impl Callers<'_> {
 
     pub async fn explain(&self, caller: &TypedCaller) -> Result<CallerState> {
         let claims = self.find(caller).await?;
+        let is_address = caller.text.parse::<IpAddr>().is_ok();
+        ensure!(is_address || !claims.is_empty(), only_combinations());
         Ok(self.state(&claims).await)
     }
 
     /// Gives the caller's state as it was before.
     pub async fn reset(&self, caller: &TypedCaller, rule: Option<&str>) -> Result<CallerState> {
         let only = rule.map(|name| self.position(name)).transpose()?;
+        let rules = self.pipeline.engine().rules();
+        let is_wanted = |rule: usize| has_bucket(&rules[rule]) && only.is_none_or(|it| it == rule);
+        let combining = |customer: &str| {
+            let combining = (0..rules.len())
+                .filter(|&rule| is_wanted(rule) && self.customers.is_combined(rule, customer));
+            Vec::from_iter(combining.map(|rule| rules[rule].name().to_owned()))
+        };
         let mut claims = self.find(caller).await?;
-        claims.retain(|claim| {
-            has_bucket(self.rule(claim)) && only.is_none_or(|only| only == claim.rule)
+        let mut before = self.state(&claims).await;
+        before.not_reset = combining(before.customer.as_deref().unwrap_or(&caller.text));
+        claims.retain(|claim| is_wanted(claim.rule));
+        (before.rules).retain(|it| {
+            claims
+                .iter()
+                .any(|claim| self.rule(claim).name() == it.name)
         });
         if claims.is_empty() {
+            ensure!(before.not_reset.is_empty(), only_combinations());
             let which = rule.map_or("no HTTP rule gives".to_owned(), |name| {
                 format!("the rule {} does not give", quoted(name))
             });
@@ -70,7 +85,6 @@ impl Callers<'_> {
                 "limiter explain, which lists the rules that count it"
             ));
         }
-        let before = self.state(&claims).await;
         (self.pipeline.reset(&claims).await).context("the store is unavailable")?;
         Ok(before)
     }
@@ -88,7 +102,15 @@ impl Callers<'_> {
             return Ok(claims);
         }
         // A rule with no list takes any text for a key, even a customer's name or a mistyped one.
-        let is_known = |claim: &Claim| claim.caller.is_customer() || claim.reading.used > 0;
+        let mut busy = Vec::new();
+        for claim in &claims {
+            if self.pipeline.in_flight(claim).await > Some(0) {
+                busy.push(claim.rule);
+            }
+        }
+        let is_known = |claim: &Claim| {
+            claim.caller.is_customer() || claim.reading.used > 0 || busy.contains(&claim.rule)
+        };
         if claims.iter().any(|claim| claim.caller.is_customer()) {
             claims.retain(is_known);
         }
@@ -99,8 +121,9 @@ impl Callers<'_> {
                 || !rule.spec().matching.keys.is_empty()
                 || !self.customers.are_counted_per(&rule.spec().counted_per())
         };
+        let is_combined = |rule| self.customers.is_combined(rule, text);
         ensure!(
-            claims.iter().any(is_plausible),
+            claims.iter().any(is_plausible) || (0..rules.len()).any(is_combined),
             hint!(
                 "this is no address, no customer's name, and no key that a rule is counting",
                 "check its spelling; `limiter usage` lists the customers"
@@ -114,6 +137,7 @@ impl Callers<'_> {
         CallerState {
             customer: customer.and_then(|it| self.customers.name(it.caller).map(str::to_owned)),
             rules: self.states(claims).await,
+            not_reset: Vec::new(),
         }
     }
 
@@ -126,7 +150,10 @@ impl Callers<'_> {
                 .spec()
                 .concurrent
                 .zip(self.pipeline.in_flight(claim).await);
+            let costs = rule.spec().costs.iter();
+            let too_costly = costs.filter(|(_, cost)| cost.0 > remaining(rule, claim));
             states.push(BucketState {
+                too_few_for: too_costly.map(|(path, _)| path.clone()).collect(),
                 name: rule.name().to_owned(),
                 mode: mode(self.pipeline.engine(), rule),
                 caller: claim.caller,
@@ -191,6 +218,13 @@ fn window_end(now: Moment, claim: &Claim, period: Duration) -> Result<Timestamp>
     let about = u128::from(now.utc_nanos) + claim.reading.renews_in.to_duration().as_nanos();
     let nearest = (about + step / 2) / step * step;
     Ok(Timestamp::from_nanosecond(nearest.try_into()?)?)
+}
+
+fn only_combinations() -> anyhow::Error {
+    anyhow!(hint!(
+        "this customer has no bucket of its own, but one for each combination",
+        "name one, as in 'acme + /search'"
+    ))
 }
 
 fn has_bucket(rule: &Rule) -> bool {

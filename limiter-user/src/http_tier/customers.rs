@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 use std::sync::{Arc, OnceLock};
 
-use limiter_http::Engine;
 use limiter_http::internal::Caller;
+use limiter_http::{Engine, Rule};
 use limiter_policy::{KeyList, Lists};
 
 /// Its indexes are built when first used, so that a reload does not wait for them.
@@ -14,6 +14,8 @@ pub(super) struct Customers {
     lists: Vec<CountedList>,
     /// The `per` of the rules that count them.
     pers: BTreeSet<String>,
+    /// The positions of the rules with an array for `per`, each with a list that one part is in.
+    combined: Vec<(usize, Arc<KeyList>)>,
     /// Each name's positions in `lists`.
     by_name: OnceLock<BTreeMap<Box<str>, Vec<usize>>>,
     by_caller: OnceLock<HashMap<Caller, Box<str>>>,
@@ -27,33 +29,43 @@ struct CountedList {
 
 impl Customers {
     pub fn new(engine: &Engine, lists: &Lists) -> Self {
-        let (mut counted, mut pers) = (BTreeMap::new(), BTreeSet::new());
-        for (position, rule) in engine.rules().iter().enumerate() {
-            for name in rule.spec().matching.keys.iter().flat_map(|it| &it.lists) {
-                let Some(keys) = lists.keys(name) else {
+        let (mut counted, mut pers, mut combined) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
+        for (position, rule) in engine.rules().iter().map(Rule::spec).enumerate() {
+            let Some(key) = &rule.key else {
+                continue;
+            };
+            // A rule may match by a list, and count by something else.
+            let entries = (rule.matching.keys.iter()).filter(|it| key.sources.contains(&it.source));
+            for name in entries.flat_map(|it| &it.lists) {
+                let Some(keys) = lists
+                    .keys(name)
+                    .filter(|it| it.customers().next().is_some())
+                else {
                     continue;
                 };
-                let (list, example) = counted.entry(name).or_insert_with(|| {
-                    let list = CountedList {
-                        keys: keys.clone(),
-                        rules: Vec::new(),
-                    };
-                    (list, keys.customers().next())
-                });
-                // A rule may match by a list, and count by something else.
-                if example.is_some_and(|it| rule.caller_named(it) == Some(Caller::of_customer(it)))
-                {
-                    list.rules.push(position);
-                    pers.insert(rule.spec().counted_per());
+                if key.sources.len() > 1 || key.with_address {
+                    combined.push((position, keys.clone()));
+                    continue;
                 }
+                let list = counted.entry(name).or_insert_with(|| CountedList {
+                    keys: keys.clone(),
+                    rules: Vec::new(),
+                });
+                list.rules.push(position);
+                pers.insert(rule.counted_per());
             }
         }
-        let lists = counted.into_values().map(|(list, _)| list);
         Self {
-            lists: lists.filter(|list| !list.rules.is_empty()).collect(),
+            lists: counted.into_values().collect(),
             pers,
+            combined,
             ..Self::default()
         }
+    }
+
+    /// Whether the rule has a bucket for each combination of this customer and something else.
+    pub fn is_combined(&self, rule: usize, name: &str) -> bool {
+        (self.combined.iter()).any(|(position, keys)| *position == rule && keys.has_customer(name))
     }
 
     pub fn are_counted_per(&self, per: &str) -> bool {

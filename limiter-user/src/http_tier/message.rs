@@ -130,6 +130,9 @@ pub struct BucketState {
     /// How long until one more request would be admitted; zero if it would be now.
     pub wait: Duration,
     pub in_flight: Option<InFlight>,
+    /// The paths that cost more than `remaining`.
+    #[serde(default)]
+    pub too_few_for: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -142,6 +145,9 @@ pub struct InFlight {
 pub struct CallerState {
     pub customer: Option<String>,
     pub rules: Vec<BucketState>,
+    /// The rules under which a reset left the customer's combinations.
+    #[serde(default)]
+    pub not_reset: Vec<String>,
 }
 
 impl CallerState {

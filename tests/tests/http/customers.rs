@@ -223,3 +223,62 @@ fn an_account_and_a_combination_are_typed_as_people_would() {
         assert_eq!(status(request), 200);
     }
 }
+
+fn with_list(keys: &str, rules: &str) -> (Host, TempDir) {
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("keys.txt");
+    fs::write(&file, keys).unwrap();
+    let policy = format!("lists.paid.key_files = [{file:?}]\n{rules}");
+    (Host::start(&policy), folder)
+}
+
+#[test]
+fn a_customer_is_found_under_a_host_and_a_path() {
+    let (host, _folder) = with_list(
+        "acme.example Acme\n/acme Acme",
+        "http = [
+        { name = 'host', per = 'host', keys = { host = '@paid' }, rate = '1/day', burst = 3 },
+        { name = 'path', per = 'path', keys = { path = '@paid' }, rate = '1/day', burst = 3 }]",
+    );
+    assert_eq!(host.connect().ask("GET /acme", &[]).status(), 200);
+    let left = tokens(&host.json("explain Acme"));
+    assert_eq!(left, json!({"host": 3, "path": 2}));
+    assert_eq!(host.json("usage")["usage"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn costly_paths_and_combinations_are_named() {
+    let (host, _folder) = with_list(
+        KEYS,
+        "http = [
+        { name = 'budget', per = 'header:key', keys = { 'header:key' = '@paid' }, rate = '1/h', burst = 700, costs = { '/chat' = 500 } },
+        { name = 'pair', per = ['header:key', 'path'], keys = { 'header:key' = '@paid' }, rate = '1/day', burst = 9 }]",
+    );
+    let explained = || host.command("explain acme").succeeds();
+    assert!(explained().contains("within its limits"));
+    assert_eq!(
+        host.connect().ask("GET /chat", &["Key: sk-one"]).status(),
+        200
+    );
+    assert!(explained().contains("has too few tokens left in `budget` for /chat."));
+    let said = host.command("reset acme").succeeds();
+    assert!(said.contains("`pair` was not reset"), "{said}");
+    let said = host.command("reset acme --rule pair").fails_with(1);
+    assert!(said.contains("one for each combination"), "{said}");
+}
+
+#[test]
+fn a_keys_requests_in_flight_are_explained_beside_its_customer() {
+    let (host, _folder) = with_list(
+        KEYS,
+        "http = [
+        { name = 'plan', per = 'header:key', keys = { 'header:key' = '@paid' }, rate = '1/day', burst = 9 },
+        { name = 'exports', per = 'header:key', concurrent = 1 }]",
+    );
+    let (_held, mut client) = (host.app.hold(), host.connect());
+    client.send(&limiter_tests::http::head("GET /", &["Key: sk-one"]));
+    eventually("it is in flight", || {
+        let explained = with_input(&host, "explain --key -", "sk-one").succeeds();
+        explained.contains("is being refused by `exports`")
+    });
+}

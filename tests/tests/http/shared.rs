@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 /// One box: a policy, a state folder, and an application behind its proxy.
 pub struct Host {
-    app: App,
+    pub app: App,
     binary: PathBuf,
     pub folder: TempDir,
     running: Option<(Daemon, SocketAddr)>,

@@ -185,13 +185,20 @@ impl RuleKeys {
 
     fn part_named(&self, index: usize, text: &str) -> Option<Caller> {
         let reader = &self.parts[index];
+        let mut own = self.keys.iter().filter(|(_, part)| *part == Some(index));
+        // A customer's name need not be a path or a host.
+        if let Some(listed) = own
+            .clone()
+            .find_map(|(filter, _)| filter.caller_named(text))
+        {
+            return Some(listed);
+        }
         let key = match reader.source {
             Source::Path if !text.starts_with('/') => return None,
             Source::Path => normal::path(text.as_bytes()),
             Source::Host => normal::host(text.as_bytes()),
             _ => text.as_bytes().into(),
         };
-        let mut own = self.keys.iter().filter(|(_, part)| *part == Some(index));
         let must_be_listed = !self.keys.is_empty() && own.clone().count() == self.keys.len();
         let listed = own.find_map(|(filter, _)| filter.caller_named(str::from_utf8(&key).ok()?));
         listed.or_else(|| reader.caller(&key).filter(|_| !must_be_listed))
