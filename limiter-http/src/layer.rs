@@ -90,16 +90,19 @@ where
             inner.call(request).await
         };
         let needed = as_axum(&mut body).and_then(|it| limiter.body_needed(&head, it, &mut origin));
-        let mut request = Request::from_parts(head, body);
-        let Some(limit) = needed else {
+        let Some(need) = needed else {
+            let request = Request::from_parts(head, body);
             return Box::pin(async move { limiter.handle(request, origin, next).await });
         };
         Box::pin(async move {
-            let body = as_axum(request.body_mut()).expect("its type has not changed");
-            let mut read = RequestBody::new(std::mem::take(body));
-            (read.read_ahead(limit, Proxy::CLIENT_TIMEOUT, &mut origin)).await;
-            *body = Body::new(read);
-            limiter.handle(request, origin, next).await
+            if let Some(refusal) = limiter.refuse_unread(&head, &origin) {
+                return Ok(refusal);
+            }
+            let boxed = as_axum(&mut body).expect("its type has not changed");
+            let mut read = RequestBody::new(std::mem::take(boxed));
+            (read.read_ahead(need, Proxy::CLIENT_TIMEOUT, &mut origin)).await;
+            *boxed = Body::new(read);
+            (limiter.handle(Request::from_parts(head, body), origin, next)).await
         })
     }
 }

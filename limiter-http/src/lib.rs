@@ -122,7 +122,7 @@ pub mod internal {
     pub use crate::pipeline::{Deployment, Pipeline};
     pub use crate::refusal::{Format, Notice};
     pub use crate::replay::Replayer;
-    pub use crate::request_body::RequestBody;
+    pub use crate::request_body::{BodyNeed, RequestBody};
     pub use crate::room::{Phase, RoomCommand, RoomError, RoomReport};
     pub use crate::sample::{Observed, Observer, Sample, SampledRule, Sampler};
     pub use crate::shed::{Preempted, ShedReport, Slot};

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
+use bytes::Bytes;
 use http::header::CONNECTION;
 use http::request::Parts;
 use http::{HeaderValue, Request, Response};
@@ -139,16 +140,42 @@ impl Limiter {
             permit.extend(head, self);
             return Ok(permit);
         };
-        let mut refusal = refusal.map(ResponseBody::whole);
-        if permit.closes_connection_of(origin.peer) {
-            let close = HeaderValue::from_static("close");
-            refusal.headers_mut().insert(CONNECTION, close);
-        }
-        if wants_head_only(head) {
-            ResponseBody::withhold_own(&mut refusal);
-        }
-        Err(refusal)
+        Err(finish_refusal(refusal, &permit, &request))
     }
+
+    /// The answer, if other rules refuse a request whose body is needed and not read yet.
+    #[doc(hidden)]
+    pub fn refuse_unread<R>(
+        &self,
+        head: &Parts,
+        origin: &Origin,
+    ) -> Option<Response<ResponseBody<R>>> {
+        let pipeline = self.pipeline();
+        let request = LiveRequest {
+            head,
+            origin,
+            client: pipeline.engine.trust().client(origin.peer, &head.headers),
+        };
+        let mut permit = pipeline.refuse_early(&request)?;
+        let refusal = permit.refusal(&request)?;
+        Some(finish_refusal(refusal, &permit, &request))
+    }
+}
+
+fn finish_refusal<R>(
+    refusal: Response<Bytes>,
+    permit: &Permit,
+    request: &LiveRequest,
+) -> Response<ResponseBody<R>> {
+    let mut refusal = refusal.map(ResponseBody::whole);
+    if permit.closes_connection_of(request.origin.peer) {
+        let close = HeaderValue::from_static("close");
+        refusal.headers_mut().insert(CONNECTION, close);
+    }
+    if wants_head_only(request.head) {
+        ResponseBody::withhold_own(&mut refusal);
+    }
+    refusal
 }
 
 /// These belong to [`internal`](crate::internal).

@@ -38,7 +38,7 @@ pub struct Permit<'p> {
     pub(crate) challenge_pass: Option<HeaderValue>,
     /// Its place in the load shedder.
     pub slot: Option<Slot>,
-    pub(crate) in_flight: Option<InFlight>,
+    pub in_flight: Option<InFlight>,
     settlement: Option<Settlement>,
 }
 

@@ -17,8 +17,8 @@ use crate::leases::Leases;
 use crate::room::Entry;
 use crate::settlement::CostHeaders;
 use crate::{
-    Claim, Clock, Cost, Decision, Engine, Format, Listing, LoadError, Notice, Observed, Observer,
-    Permit, RequestView, Rule, Sample, Sampler, cors,
+    Claim, Clock, Cost, Decision, Engine, Format, KeyFault, Listing, LoadError, Notice, Observed,
+    Observer, Permit, RequestView, Rule, Sample, Sampler, cors,
 };
 
 static STORE_UNAVAILABLE: LazyLock<Notice> = LazyLock::new(|| {
@@ -181,7 +181,7 @@ impl Pipeline {
     }
 
     /// The first steps of [`Pipeline::run`], for a request that is certain to be refused. For any
-    /// other it changes nothing and gives `None`.
+    /// other it changes nothing and gives `None`. Rules that wait for a body have no say.
     pub fn refuse_early(&self, request: &impl RequestView) -> Option<Permit<'_>> {
         let Matched {
             mut decision,
@@ -190,6 +190,7 @@ impl Pipeline {
             backend,
             challenges,
         } = self.match_request(request, Deployment::Inline);
+        (decision.claims).retain(|claim| claim.fault != Some(KeyFault::Unread));
         // It may be a waiting room's poll, which no limit refuses.
         if stages.room.is_some() {
             return None;

@@ -3,23 +3,39 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{LazyLock, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use http::request::Parts;
 use http_body::{Body, Frame, SizeHint};
+use limiter_policy::Prefix;
 
-use crate::{KeyFault, Limiter, LiveRequest, Origin};
+use crate::{Caller, KeyFault, Limiter, LiveRequest, Origin, locked};
 
 /// The memory that all bodies of a process may take, beyond [`FREE_BYTES`] each.
 const MAX_HELD_BYTES: usize = 256 << 20;
+/// What one client may take of that, unless a single body may be larger.
+const MAX_CLIENT_BYTES: usize = MAX_HELD_BYTES / 32;
 /// Large bodies never keep out one of this size, such as a sign-in.
 const FREE_BYTES: usize = 16 << 10;
 
-static HELD_BYTES: AtomicUsize = AtomicUsize::new(0);
+static HELD: LazyLock<Mutex<HeldBytes>> = LazyLock::new(Mutex::default);
+
+#[derive(Default)]
+struct HeldBytes {
+    total: usize,
+    by_client: HashMap<Caller, usize>,
+}
+
+/// How much of a body the rules need to see, and whose it is.
+#[derive(Clone, Copy)]
+pub struct BodyNeed {
+    limit: u64,
+    client: Caller,
+}
 
 /// A body, of which some or all may have been read already.
 pub struct RequestBody<B: Body> {
@@ -34,58 +50,83 @@ struct Ahead<E> {
     is_exact: bool,
 }
 
-/// Counts in [`HELD_BYTES`] for as long as it lives.
-#[derive(Default)]
-struct Buffer(Vec<u8>);
+/// Counts in [`HELD`] for as long as it lives.
+struct Buffer {
+    data: Vec<u8>,
+    need: BodyNeed,
+}
 
 impl Buffer {
     fn held(&self) -> usize {
-        self.0.capacity().saturating_sub(FREE_BYTES)
+        self.data.len().saturating_sub(FREE_BYTES)
     }
 
     /// Keeps the data, and says whether there is memory for more.
     fn push(&mut self, data: &[u8]) -> bool {
         let before = self.held();
-        self.0.extend_from_slice(data);
+        self.data.extend_from_slice(data);
         let added = self.held() - before;
-        added == 0 || HELD_BYTES.fetch_add(added, Relaxed) + added <= MAX_HELD_BYTES
+        if added == 0 {
+            return true;
+        }
+        let all = &mut *locked(&HELD);
+        let own = all.by_client.entry(self.need.client).or_default();
+        *own += added;
+        all.total += added;
+        all.total <= MAX_HELD_BYTES && *own <= MAX_CLIENT_BYTES.max(self.need.limit as usize)
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
         if let held @ 1.. = self.held() {
-            HELD_BYTES.fetch_sub(held, Relaxed);
+            let mut all = locked(&HELD);
+            all.total -= held;
+            if let Some(own) = all
+                .by_client
+                .remove(&self.need.client)
+                .filter(|own| *own > held)
+            {
+                all.by_client.insert(self.need.client, own - held);
+            }
         }
     }
 }
 
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
-        &self.0
+        &self.data
     }
 }
 
 #[doc(hidden)]
 impl Limiter {
-    /// How many bytes of this request's body the rules need to see. If none, `origin` is told so;
+    /// What the rules need to see of this request's body. If nothing, `origin` is told so;
     /// otherwise [`RequestBody::read_ahead`] must tell it.
     #[inline]
-    pub fn body_needed(&self, head: &Parts, body: &impl Body, origin: &mut Origin) -> Option<u64> {
+    pub fn body_needed(
+        &self,
+        head: &Parts,
+        body: &impl Body,
+        origin: &mut Origin,
+    ) -> Option<BodyNeed> {
         let needed = (!body.is_end_stream()).then(|| {
             let pipeline = self.pipeline();
             let engine = Some(pipeline.engine()).filter(|engine| engine.reads_bodies())?;
             let client = engine.trust().client(origin.peer, &head.headers);
-            engine.body_needed(&LiveRequest {
+            let limit = engine.body_needed(&LiveRequest {
                 head,
                 origin,
                 client,
-            })
+            })?;
+            let client = Caller::of_address(client, Prefix::ADDRESS);
+            Some(BodyNeed { limit, client })
         });
-        if origin.body.is_err() {
+        let needed = needed.flatten();
+        if needed.is_none() && origin.body.is_err() {
             origin.body = Ok(None);
         }
-        needed.flatten()
+        needed
     }
 }
 
@@ -98,17 +139,20 @@ impl<B: Body<Data = Bytes> + Unpin> RequestBody<B> {
         }
     }
 
-    /// Reads the whole body if it has at most `limit` bytes and comes within `timeout`, and leaves
+    /// Reads the whole body if it has at most the needed bytes and comes within `timeout`, and leaves
     /// it, or the reason why not, in `origin`.
-    pub async fn read_ahead(&mut self, limit: u64, timeout: Duration, origin: &mut Origin) {
+    pub async fn read_ahead(&mut self, need: BodyNeed, timeout: Duration, origin: &mut Origin) {
         let mut ahead = Box::new(Ahead {
             frames: VecDeque::new(),
             is_all: false,
             is_exact: self.rest.size_hint().exact().is_some(),
         });
-        let mut buffer = Buffer::default();
+        let mut buffer = Buffer {
+            data: Vec::new(),
+            need,
+        };
         let reading = async {
-            while buffer.0.len() as u64 + self.rest.size_hint().lower() <= limit {
+            while buffer.data.len() as u64 + self.rest.size_hint().lower() <= need.limit {
                 let frame = poll_fn(|cx| Pin::new(&mut self.rest).poll_frame(cx)).await;
                 match frame.map(|frame| frame.map(Frame::into_data)) {
                     Some(Ok(Ok(data))) if buffer.push(&data) => {}
@@ -190,21 +234,42 @@ mod tests {
 
     use super::*;
 
-    async fn read(bytes: usize) -> (Origin, Option<KeyFault>) {
-        let mut origin = Origin::new(Ipv4Addr::LOCALHOST.into());
+    async fn read(client: u8, limit: usize, bytes: usize) -> (Origin, Option<KeyFault>) {
+        let address = Ipv4Addr::new(192, 0, 2, client).into();
+        let need = BodyNeed {
+            limit: limit as u64,
+            client: Caller::of_address(address, Prefix::ADDRESS),
+        };
+        let mut origin = Origin::new(address);
         let mut body = RequestBody::new(axum_core::body::Body::from(vec![0; bytes]));
-        body.read_ahead(u64::MAX, Duration::MAX, &mut origin).await;
+        body.read_ahead(need, Duration::MAX, &mut origin).await;
         let fault = origin.body.as_ref().err().copied();
         (origin, fault)
     }
 
     #[tokio::test]
     async fn large_bodies_share_a_fixed_memory_and_never_keep_out_small_ones() {
-        let (large, fault) = read(MAX_HELD_BYTES + FREE_BYTES).await;
-        assert_eq!(fault, None);
-        assert_eq!(read(FREE_BYTES + 1).await.1, Some(KeyFault::NoMemory));
-        assert_eq!(read(FREE_BYTES).await.1, None);
-        drop(large);
-        assert_eq!(read(FREE_BYTES + 1).await.1, None);
+        let fault = async |client, bytes| read(client, 1 << 20, bytes).await.1;
+        for (held, of_another) in [
+            (MAX_CLIENT_BYTES, None),
+            (MAX_HELD_BYTES, Some(KeyFault::NoMemory)),
+        ] {
+            let large = read(1, held + FREE_BYTES, held + FREE_BYTES).await;
+            assert_eq!(large.1, None);
+            assert_eq!(fault(1, FREE_BYTES + 1).await, Some(KeyFault::NoMemory));
+            assert_eq!(fault(2, FREE_BYTES + 1).await, of_another);
+            assert_eq!(fault(1, FREE_BYTES).await, None);
+            let need = BodyNeed {
+                limit: 1 << 20,
+                client: Caller::EVERYONE,
+            };
+            let mut in_pieces = Buffer {
+                data: Vec::new(),
+                need,
+            };
+            assert!(in_pieces.push(&[0; 10 << 10]) && in_pieces.push(&[0; 2 << 10]));
+        }
+        assert_eq!(fault(1, FREE_BYTES + 1).await, None);
+        assert!(locked(&HELD).by_client.is_empty());
     }
 }

@@ -11,7 +11,7 @@ use http_body::Body;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use limiter_http::internal::{Format, RequestBody, Slot, X_FORWARDED_PROTO, wants_head_only};
+use limiter_http::internal::{Format, Permit, RequestBody, X_FORWARDED_PROTO, wants_head_only};
 use limiter_http::{InFlight, Origin, ResponseBody, Settlement};
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_local;
@@ -94,9 +94,12 @@ async fn limit(
     let mut origin = Origin::new(ctx.peer.get().address).with_socket_peer(ctx.peer.get().socket);
     let limiter = ctx.listener().limiter();
     if let Some(body) = unread
-        && let Some(limit) = limiter.body_needed(head, body, &mut origin)
+        && let Some(need) = limiter.body_needed(head, body, &mut origin)
     {
-        Box::pin(body.read_ahead(limit, upstream.settings.client_timeout, &mut origin)).await;
+        if let Some(refusal) = limiter.refuse_unread(head, &origin) {
+            return refusal;
+        }
+        Box::pin(body.read_ahead(need, upstream.settings.client_timeout, &mut origin)).await;
         if body.is_read_ahead() {
             ctx.activity.body_was_read();
         }
@@ -108,7 +111,7 @@ async fn limit(
     };
     let format = Format::accepted(&head.headers);
     let body = unread.take().expect("it is forwarded once");
-    let response = forward(ctx, upstream, head, body, permit.slot.clone()).await;
+    let response = forward(ctx, upstream, head, body, &permit).await;
     let response = response.unwrap_or_else(|error| fail(ctx, upstream, &error, format));
     permit.settle(response).map(ResponseBody::flatten)
 }
@@ -118,7 +121,7 @@ async fn forward(
     upstream: &Rc<Upstream>,
     head: &mut Parts,
     body: ClientBody,
-    slot: Option<Slot>,
+    permit: &Permit<'_>,
 ) -> Result<ProxyResponse, ProxyError> {
     if body.size_hint().lower() > upstream.settings.max_body {
         return Err(ProxyError::TooLarge);
@@ -142,7 +145,9 @@ async fn forward(
     if upgrade.is_some() {
         headers::set_websocket_upgrade(&mut head.headers);
     }
-    let (conn, mut response) = upstream.send(head, body, &ctx.activity, slot).await?;
+    let (conn, mut response) = upstream
+        .send(head, body, &ctx.activity, permit.slot.clone())
+        .await?;
     let switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     let to_websocket = switched && headers::is_websocket_upgrade(response.headers());
     headers::strip(response.headers_mut(), |_| false)
@@ -158,6 +163,7 @@ async fn forward(
     }
     let is_success = response.status().is_success();
     let unsettled = settlement.filter(|it| it.is_announced_in(response.headers()));
+    let unsettled = unsettled.map(|it| (it, permit.in_flight.clone()));
     Ok(response.map(|body| {
         ResponseBody::streamed(Download {
             body: Some(body),

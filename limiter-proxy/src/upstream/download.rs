@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
-use limiter_http::Settlement;
+use limiter_http::{InFlight, Settlement};
 
 use super::conn::UpstreamConn;
 use super::pool::Upstream;
@@ -22,8 +22,9 @@ const MAX_WAIT_FOR_COST: Duration = Duration::from_secs(60);
 /// Drives the upstream connection, and returns it to the pool when dropped.
 pub struct Download {
     pub body: Option<Incoming>,
-    /// The response has announced its cost as a trailer, which has not come yet.
-    pub unsettled: Option<Settlement>,
+    /// The response has announced its cost as a trailer, which has not come yet. The upstream
+    /// works until then even if the client leaves, so the request stays in flight.
+    pub unsettled: Option<(Settlement, Option<InFlight>)>,
     pub conn: Option<Box<UpstreamConn>>,
     pub upstream: Rc<Upstream>,
     pub streaming: Streaming,
@@ -49,7 +50,8 @@ impl Body for Download {
             return Poll::Ready(None);
         };
         let frame = ready!(conn.drive(cx, |cx| Pin::new(&mut *body).poll_frame(cx)));
-        unsettled.take_if(|_| !matches!(&frame, Ok(Some(Ok(frame))) if frame.is_data()));
+        let is_data = matches!(&frame, Ok(Some(Ok(frame))) if frame.is_data());
+        unsettled.take_if(|_| !is_data || body.is_end_stream());
         Poll::Ready(frame?.map(|frame| frame.map_err(|error| conn.classify(error))))
     }
 
@@ -64,7 +66,7 @@ impl Body for Download {
 
 impl Download {
     /// Otherwise a client could read all but the end of a response, and never pay for it.
-    async fn read_cost(mut self, settlement: Settlement) {
+    async fn read_cost(mut self, settlement: Settlement, _in_flight: Option<InFlight>) {
         while let Some(Ok(frame)) = poll_fn(|cx| Pin::new(&mut self).poll_frame(cx)).await {
             if let Some(trailers) = frame.trailers_ref() {
                 settlement.settle_from(trailers);
@@ -75,7 +77,7 @@ impl Download {
 
 impl Drop for Download {
     fn drop(&mut self) {
-        if let Some(settlement) = self.unsettled.take()
+        if let Some((settlement, in_flight)) = self.unsettled.take()
             && !self.is_end_stream()
         {
             let rest = Self {
@@ -87,7 +89,7 @@ impl Drop for Download {
                 is_success: self.is_success,
             };
             tokio::task::spawn_local(async {
-                tokio::time::timeout(MAX_WAIT_FOR_COST, rest.read_cost(settlement)).await
+                tokio::time::timeout(MAX_WAIT_FOR_COST, rest.read_cost(settlement, in_flight)).await
             });
         }
         match self.conn.take() {

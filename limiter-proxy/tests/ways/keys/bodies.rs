@@ -218,3 +218,32 @@ fn the_decision_endpoint_counts_by_address() {
     let status = |user| rig.ask(&format!("POST /login?user={user}"), &[]).status();
     assert_eq!(["a", "b", "c"].map(status), [200, 200, 429]);
 }
+
+#[test]
+fn a_body_is_not_awaited_once_another_rule_refuses() {
+    let policy = "http = [
+        { name = 'account', per = 'form:user', without_key = 'refuse', rate = '1/h', burst = 9 },
+        { name = 'address', rate = '1/h', burst = 1 }]";
+    inline(policy, |rig| {
+        let statuses = [(); 2].map(|()| post(rig, "/login", &[FORM], "user=ann").status());
+        assert_eq!(statuses, [200, 429]);
+        let stalled = head("POST /login", &[FORM, "Content-Length: 100000"]);
+        let answer = rig.connect().send(&stalled).response();
+        assert_eq!(
+            (answer.status(), &*answer.header("retry-after")),
+            (429, "3600")
+        );
+    });
+}
+
+#[test]
+fn the_decision_endpoint_leaves_out_a_rule_whose_listed_keys_are_in_the_body() {
+    let keys = rule("per = 'form:user', keys = { 'form:user' = '@staff' }, burst = 1");
+    let policy = format!("lists.staff.key_files = ['staff.txt']\n{keys}");
+    each_way_with(&[("staff.txt", "ann\n")], &policy, |rig| {
+        assert_eq!(
+            rig.counts("POST /login?user=ann", &[]),
+            rig.sees_responses()
+        );
+    });
+}

@@ -1,5 +1,8 @@
 //! `concurrent` and `cost_header` over streams and WebSockets.
 
+use std::io::Read;
+use std::net::Shutdown;
+
 use limiter_tests::eventually;
 use limiter_tests::http::head;
 
@@ -89,14 +92,17 @@ fn a_cost_in_a_header_or_a_trailer_is_settled_and_removed() {
 }
 
 #[test]
-fn a_client_that_leaves_before_the_trailer_still_pays() {
+fn a_client_that_leaves_before_the_trailer_still_pays_and_stays_in_flight() {
     let (rig, upstream) = proxy(&budget("fixed-window", "concurrent = 1"), "");
     let (mut client, mut served, _) = in_flight(&rig, &upstream, &head("GET /", &[]));
     served.send(ANNOUNCED).send("1\r\na\r\n");
     client.read_head().unwrap();
-    drop(client);
-    eventually("the proxy has seen it leave", || is_free(&rig));
+    client.0.get_ref().shutdown(Shutdown::Write).unwrap();
+    // The proxy closes its end once it has seen the client leave.
+    client.0.read_to_end(&mut Vec::new()).unwrap();
+    assert!(!is_free(&rig));
     served.send("1\r\nb\r\n0\r\nX-Used: 700\r\n\r\n");
+    eventually("it is free", || is_free(&rig));
     // With the 10 of the request that found it free.
     until_used(&rig.limiter, 710);
 }
