@@ -74,7 +74,13 @@ fn field_tests(field: Field, flood: &[&Record], normal: &[&Record]) -> Vec<Test>
     let unseen = values.clone().filter(|it| usual.binary_search(it).is_err());
     let mut tests = vec![set(distinct(unseen)), set(distinct(values.clone()))];
     tests.extend(values.take(3).map(|value| Test::equals(field, value)));
-    tests.push(Test::NotIn(field, cover(field, &usual, normal.len())));
+    // Pings and the like come in a few sizes, which need no room around them.
+    let has_ports = normal.iter().any(|it| it.kind.has_ports());
+    let usual = match field == Field::Length && !has_ports && 4 * usual.len() <= normal.len() {
+        true if usual.len() <= MAX_RANGES => usual.iter().map(|it| (*it, *it)).collect(),
+        _ => cover(field, &usual, normal.len()),
+    };
+    tests.push(Test::NotIn(field, usual));
     tests
 }
 
@@ -192,6 +198,15 @@ pub fn narrow_fields(matcher: &mut Matcher, flood: &[&Observed], fields: &[Field
             matcher.outside.remove(&field);
             matcher.add(Test::equals(field, value));
         }
+    }
+}
+
+/// Names a flood's protocols, if they are few.
+pub fn narrow_protocols(matcher: &mut Matcher, flood: &[&Observed]) {
+    let protocols = distinct(flood.iter().map(|it| it.record.get(Field::Protocol)));
+    if protocols.len() <= MAX_VALUES && matcher.outside.remove(&Field::Protocol).is_some() {
+        let ranges = protocols.iter().map(|it| (*it, *it)).collect();
+        matcher.add(Test::In(Field::Protocol, ranges));
     }
 }
 

@@ -85,13 +85,18 @@ pub struct Matcher {
 
 impl Matcher {
     pub fn new(kind: Kind, is_ipv6: bool) -> Self {
+        let mut outside = BTreeMap::new();
+        if kind.protocol == Kind::RARE_PROTOCOL {
+            let common = Kind::COMMON_PROTOCOLS.map(|it| (it.into(), it.into()));
+            outside.insert(Field::Protocol, common.into());
+        }
         Self {
             kind,
             is_ipv6,
             to: Vec::new(),
             from: Vec::new(),
             within: BTreeMap::new(),
-            outside: BTreeMap::new(),
+            outside,
             payload: Pattern::default(),
             except_payload: Vec::new(),
         }

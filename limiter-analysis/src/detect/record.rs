@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use foldhash::quality::FixedState;
 use limiter_common::flows::known::Rank;
-use limiter_common::packet::{Fragment, PAYLOAD_BYTES, TCP, UDP};
+use limiter_common::packet::{Fragment, ICMP, ICMPV6, PAYLOAD_BYTES, TCP, UDP};
 use limiter_common::traffic::Traffic;
 use limiter_common::verdict::Reason;
 use limiter_common::verdict::samples::Sample;
@@ -28,6 +28,7 @@ pub enum Field {
     TcpWindow,
     Length,
     Ttl,
+    Protocol,
 }
 
 /// The packets that one signature can span.
@@ -39,6 +40,11 @@ pub struct Kind {
 }
 
 impl Kind {
+    /// Each of these is a kind of its own. All other protocols are one, since a flood may use any.
+    pub const COMMON_PROTOCOLS: [u8; 4] = [ICMP, TCP, UDP, ICMPV6];
+    /// The `protocol` of that kind. The number is reserved.
+    pub const RARE_PROTOCOL: u8 = 255;
+
     pub fn traffic(self) -> Traffic {
         let known = Traffic::ALL.get(usize::from(self.traffic));
         known.copied().unwrap_or(Traffic::Other)
@@ -51,6 +57,7 @@ impl Kind {
     pub fn fields(self) -> &'static [Field] {
         use Field::*;
         match self.protocol {
+            Self::RARE_PROTOCOL => &[Protocol, Length, Ttl],
             _ if !self.has_ports() => &[Length, Ttl],
             TCP => &[
                 Port, SourcePort, TcpFlags, TcpHeader, TcpWindow, Length, Ttl,
@@ -67,7 +74,7 @@ pub struct Record {
     pub is_ipv6: bool,
     pub caller: u32,
     /// By [`Field`].
-    values: [u16; 8],
+    values: [u16; 9],
     pub payload: [u8; PAYLOAD_BYTES],
     payload_bytes: u8,
 }
@@ -117,7 +124,10 @@ impl From<&Sample> for Observed {
     fn from(sample: &Sample) -> Self {
         let kind = Kind {
             traffic: sample.traffic,
-            protocol: sample.protocol,
+            protocol: match Kind::COMMON_PROTOCOLS.contains(&sample.protocol) {
+                true => sample.protocol,
+                false => Kind::RARE_PROTOCOL,
+            },
             is_later_fragment: sample.fragment == Fragment::Later as u8,
         };
         let port = |port| if kind.has_ports() { port } else { 0 };
@@ -136,6 +146,7 @@ impl From<&Sample> for Observed {
                     sample.tcp_window,
                     sample.length,
                     sample.ttl.into(),
+                    sample.protocol.into(),
                 ],
                 payload: sample.payload,
                 payload_bytes: sample.payload_bytes,

@@ -7,7 +7,7 @@ use limiter_common::traffic::Traffic;
 use limiter_policy::text::series;
 
 use super::matcher::{Matcher, Pattern, Ranges};
-use super::record::{Field, TCP_FLAG_MASK, TCP_FLAGS};
+use super::record::{Field, Kind, TCP_FLAG_MASK, TCP_FLAGS};
 
 impl Field {
     /// Its key in a rule, and its name in a sentence.
@@ -21,6 +21,7 @@ impl Field {
             Self::TcpWindow => ("tcp_window", "window"),
             Self::Length => ("length", "length"),
             Self::Ttl => ("ttl", "TTL"),
+            Self::Protocol => ("protocols", "protocol"),
         }
     }
 
@@ -32,6 +33,7 @@ impl Field {
         };
         match self {
             Self::TcpFlags => values.map(flag_names).collect(),
+            Self::Protocol => values.map(|it| it.to_string()).collect(),
             Self::Fragment => vec![Fragment::First.name().to_owned()],
             _ => ranges.iter().map(range).collect(),
         }
@@ -87,7 +89,10 @@ impl Matcher {
 
     pub fn words(&self) -> String {
         let protocol = self.kind.protocol;
+        let is_rare = protocol == Kind::RARE_PROTOCOL;
         let kind = match self.kind.traffic() {
+            _ if is_rare && self.kind.is_later_fragment => "Later fragments".to_owned(),
+            _ if is_rare => "IP packets".to_owned(),
             _ if self.kind.is_later_fragment => {
                 format!("Later fragments of IP protocol {protocol}")
             }
@@ -132,7 +137,7 @@ impl Matcher {
             true => list("fragment", vec![literal(Fragment::Later.name().into())]),
             false => list("traffic", vec![literal(self.kind.traffic().name().into())]),
         }
-        if !self.kind.has_ports() {
+        if !self.kind.has_ports() && self.kind.protocol != Kind::RARE_PROTOCOL {
             list("protocols", vec![self.kind.protocol.to_string()]);
         }
         list("to", literals(addresses(&self.to)));
@@ -206,16 +211,15 @@ impl<'a> Layout<'a> {
 
     fn protocol(&self) -> String {
         let kind = self.matcher.kind;
-        let (number, is) = (
-            kind.protocol,
-            if kind.is_later_fragment { "!=" } else { "=" },
-        );
-        match (self.matcher.is_ipv6, self.is_fragment) {
-            (false, _) => format!("ip proto {number} and ip[6:2] & 0x1fff {is} 0"),
-            (true, false) => format!("ip6[6] = {number}"),
-            (true, true) => {
-                format!("ip6[6] = 44 and ip6[40] = {number} and ip6[42:2] & 0xfff8 {is} 0")
-            }
+        let is = if kind.is_later_fragment { "!=" } else { "=" };
+        let family = match (self.matcher.is_ipv6, self.is_fragment) {
+            (false, _) => format!("ip[6:2] & 0x1fff {is} 0"),
+            (true, false) => "ip6".to_owned(),
+            (true, true) => format!("ip6[6] = 44 and ip6[42:2] & 0xfff8 {is} 0"),
+        };
+        match kind.protocol {
+            Kind::RARE_PROTOCOL => family,
+            number => format!("{family} and {} = {number}", self.value(Field::Protocol)),
         }
     }
 
@@ -242,6 +246,8 @@ impl<'a> Layout<'a> {
             Field::TcpWindow => self.transport("14:2"),
             Field::Length => by_family("ip[2:2]", "ip6[4:2] + 40"),
             Field::Ttl => by_family("ip[8]", "ip6[7]"),
+            Field::Protocol if self.is_fragment => by_family("ip[9]", "ip6[40]"),
+            Field::Protocol => by_family("ip[9]", "ip6[6]"),
         }
     }
 

@@ -8,7 +8,9 @@ use limiter_common::traffic::Traffic;
 
 use super::attack::NoRule;
 use super::evidence::{Anomaly, Payloads, are_conversations, are_known, is_crude};
-use super::induce::{NEARLY_ALL, grow, narrow_addresses, narrow_fields, narrow_payload};
+use super::induce::{
+    NEARLY_ALL, grow, narrow_addresses, narrow_fields, narrow_payload, narrow_protocols,
+};
 use super::matcher::{Matcher, Test};
 use super::record::{Field, Kind, Observed, Record, by_frequency, distinct, packets};
 
@@ -209,6 +211,7 @@ impl Search<'_> {
             if group.kind.has_ports() {
                 narrow_payload(&mut matcher, &flood, &training, bytes);
             }
+            narrow_protocols(&mut matcher, &flood);
             narrow_addresses(&mut matcher, &flood);
             let matches = normal
                 .iter()

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use jiff::Timestamp;
+use limiter_common::packet::Fragment;
 use limiter_common::traffic::Traffic;
 use limiter_common::verdict::Reason;
 use limiter_common::verdict::samples::Sample;
@@ -72,6 +73,7 @@ impl Step {
             return self.established.add(sample, random);
         }
         if sample.traffic == Traffic::Session as u8
+            || (sample.is_exempt != 0 && sample.fragment == Fragment::Later as u8)
             || matches!(reason, Allowed | Reply | Control | Denied | Intercepted)
         {
             return;

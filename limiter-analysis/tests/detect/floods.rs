@@ -9,7 +9,7 @@ use crate::wire::{ACK, PSH, Packet, Peer, RST, SYN, bytes};
 
 pub type Flood = fn(&mut Rng) -> Vec<Packet>;
 
-pub const DEVELOPMENT: [(&str, Flood); 8] = [
+pub const DEVELOPMENT: [(&str, Flood); 9] = [
     ("bare SYNs", bare_syns),
     ("ACKs", acks),
     ("NTP reflection", ntp_reflection),
@@ -18,6 +18,7 @@ pub const DEVELOPMENT: [(&str, Flood); 8] = [
     ("random ports", random_ports),
     ("pings", pings),
     ("GRE", gre),
+    ("many protocols", many_protocols),
 ];
 
 pub const HELD_OUT: [(&str, Flood); 10] = [
@@ -134,6 +135,10 @@ fn pings(random: &mut Rng) -> Vec<Packet> {
 
 fn gre(random: &mut Rng) -> Vec<Packet> {
     vec![spoofed(random).raw(47, &bytes(random, &[0, 0, 8, 0], 540))]
+}
+
+fn many_protocols(random: &mut Rng) -> Vec<Packet> {
+    vec![spoofed(random).raw(random.u8(140..=255), &junk(random, 20, 600))]
 }
 
 fn several(random: &mut Rng) -> Vec<Packet> {

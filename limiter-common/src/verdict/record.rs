@@ -87,6 +87,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
             tcp_header_bytes: packet.tcp_header_bytes,
             ttl: packet.ttl,
             rank: rank.map_or(0, |rank| rank as u8 + 1),
+            is_exempt: verdict.is_exempt().into(),
             unused: [0; _],
             at,
             source: packet.source,

@@ -50,7 +50,9 @@ pub struct Sample {
     pub payload_bytes: u8,
     /// Zero for a stranger, or one more than the source's [`Rank`](crate::flows::known::Rank).
     pub rank: u8,
-    pub unused: [u8; 6],
+    /// Nonzero if automatic rules leave it alone, as they do the later fragments of a reply.
+    pub is_exempt: u8,
+    pub unused: [u8; 5],
 }
 
 const SAMPLE_WORDS: usize = size_of::<Sample>() / 8;
