@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::process::{Run, build, is_root, limiter_binary};
 use crate::vm::{Series, Vm};
-use crate::{ebpf, tools};
+use crate::{ebpf, released, tools};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,11 +20,9 @@ pub struct Options {
     arguments: Vec<String>,
 }
 
-fn command_as_root(program: &Path, limiter: &Path) -> Command {
+fn command_as_root(limiter: &Path) -> Command {
     let mut command = tools::as_root();
-    command
-        .arg(format!("LIMITER_BINARY={}", limiter.display()))
-        .arg(program);
+    command.arg(format!("LIMITER_BINARY={}", limiter.display()));
     command
 }
 
@@ -39,7 +37,10 @@ pub fn bench(options: Options) -> Result<()> {
     if !is_root() {
         eprintln!("using sudo: the benchmarks make namespaces and load eBPF programs");
     }
-    command_as_root(&bench, &limiter)
+    let released = released::binary()?.map(|it| format!("LIMITER_RELEASED={}", it.display()));
+    command_as_root(&limiter)
+        .args(released)
+        .arg(bench)
         .args(options.arguments)
         .run()
 }
@@ -49,7 +50,7 @@ pub fn demo(in_vm: bool) -> Result<()> {
     let limiter = limiter_binary()?;
     let demo = build("build --package=limiter-demo", "limiter-demo")?;
     if is_root() && !in_vm {
-        return command_as_root(&demo, &limiter).run();
+        return command_as_root(&limiter).arg(demo).run();
     }
     eprintln!("running the demo in a VM, which needs no root");
     let vm = Vm::new(Series::Linux6_1, &limiter, &[(&demo, "limiter-demo")])?;
