@@ -95,7 +95,8 @@ fn a_burst_that_one_rule_refuses_leaves_the_others_their_tokens() {
     let Some(nodes) = Redis::cluster() else {
         return;
     };
-    let policy = store(&nodes[0].url(), PATIENT) + &four_rules("fixed-window");
+    let policy =
+        store(&nodes[0].url(), PATIENT) + &four_rules("fixed-window").replace("/s'", "/h'");
     let rig = Rig::new(Way::Layer, &policy);
     let admitted = |requests: Vec<(u8, u32)>| {
         block_on(async {
@@ -107,6 +108,8 @@ fn a_burst_that_one_rule_refuses_leaves_the_others_their_tokens() {
     // One key from everywhere, and then one address with every key.
     assert_eq!(admitted((0..200).map(|it| (it % 5, 0)).collect()), 3);
     assert_eq!(admitted((1..200).map(|key| (9, key)).collect()), 4);
+    // A refusal for tokens that were only held may be cached for this long.
+    rig.advance_ms(1000);
     let mut rest = 0;
     for request in 0..40 {
         rest += admitted(vec![(request % 5, 1000 + u32::from(request))]);
