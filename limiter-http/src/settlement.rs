@@ -118,10 +118,10 @@ impl Settlement {
         let (pipeline, old) = (self.0.limiter.pipeline(), &self.0.rules);
         let rule = match Arc::ptr_eq(&pipeline.engine.rules, old) {
             true => Some(charge.claim.rule),
-            false => pipeline.engine.rules().iter().position(|rule| {
-                let (new, old) = (rule.spec(), old[charge.claim.rule].spec());
-                new.name == old.name && new.counted_per() == old.counted_per()
-            }),
+            false => {
+                let identity = old[charge.claim.rule].spec().identity();
+                (pipeline.engine.rules().iter()).position(|it| it.spec().identity() == identity)
+            }
         };
         if let (Some(rule), true) = (rule, by != 0) {
             let claim = Claim {

@@ -19,17 +19,13 @@ enum Saved {
 #[error("the saved usage is damaged, or comes from a later version")]
 pub struct UsageError(#[from] postcard::Error);
 
-fn identity(rule: &Rule) -> (String, String) {
-    (rule.name().to_owned(), rule.spec().counted_per())
-}
-
 impl Limiter {
     /// What callers have used of the counters in memory, for [`Limiter::restore_usage`]. It reads
     /// every table in use, so call it where blocking is allowed. Requests go on meanwhile.
     pub fn save_usage(&self) -> Vec<u8> {
         let export = |rule: &Rule| {
             let usage = rule.counters().export(self.clock().now())?;
-            Some((identity(rule), usage))
+            Some((rule.spec().identity(), usage))
         };
         let saved = Saved::V1(self.engine().rules.iter().filter_map(export).collect());
         postcard::to_allocvec(&saved).expect("a vector has room")
@@ -40,7 +36,7 @@ impl Limiter {
     pub fn restore_usage(&self, saved: &[u8]) -> Result<(), UsageError> {
         let Saved::V1(saved) = postcard::from_bytes(saved)?;
         for rule in self.engine().rules.iter() {
-            if let Some(usage) = saved.get(&identity(rule)) {
+            if let Some(usage) = saved.get(&rule.spec().identity()) {
                 rule.counters().import(usage, self.clock().now())?;
             }
         }

@@ -17,7 +17,7 @@ use limiter_policy::{Access, Mode, PacketRule, Policy, Tier};
 use serde::Serialize;
 
 use crate::control::{self, Request};
-use crate::http_tier::message::{BucketState, CallerState, InFlight, TypedCaller};
+use crate::http_tier::message::{BucketState, CallerState, Concurrency, TypedCaller};
 use crate::kernel::{Kernel, Pins};
 use crate::paths::Paths;
 use crate::recent::{History, Recent};
@@ -86,7 +86,7 @@ pub struct Bucket {
     /// Until it is next admitted; zero if it would be now.
     pub wait_seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub in_flight: Option<InFlight>,
+    pub in_flight: Option<Concurrency>,
     /// The paths that cost more tokens than are left.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub too_few_for: Vec<String>,

@@ -102,9 +102,9 @@ impl Holder {
 impl Limit {
     fn of(rule: &HttpRule, policy: &Policy) -> Option<Self> {
         let most = rule.concurrent?;
-        let identity = format!("{} {}", rule.name, rule.counted_per());
+        let (name, per) = rule.identity();
         Some(Self {
-            rule: SipHasher13::new().hash(identity.as_bytes()),
+            rule: SipHasher13::new().hash(format!("{name} {per}").as_bytes()),
             most,
             alone: match policy.store.as_ref().map(|store| store.on_failure) {
                 None | Some(OnFailure::Local) => Some(most),
@@ -172,11 +172,9 @@ impl Leases {
 
     /// Waits until the store has heard of every release so far.
     pub async fn flush(&self) {
-        // A refusal takes two rounds, and the first holds the last of the releases.
         #[cfg(feature = "redis")]
         if let Some(sync) = &self.holder.sync {
-            let (rule, caller) = (0, crate::Caller::EVERYONE);
-            drop(sync.acquire(&self.holder, Key { rule, caller }, 0).await);
+            sync.flush().await;
         }
     }
 

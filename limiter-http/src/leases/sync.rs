@@ -1,8 +1,9 @@
 //! Keeps this host's leases in the store.
 //!
 //! Each call states how many leases of one caller this host holds, never by how many that changed.
-//! So the next renewal repairs a lost call or an emptied store. One task makes the calls, a round at
-//! a time, so that an older count cannot overtake a newer one.
+//! So the next renewal repairs a lost call or an emptied store. A caller with no lease left is not
+//! renewed: if its last release is lost, the old count stays until it expires. One task makes the
+//! calls, a round at a time, so that an older count cannot overtake a newer one.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -32,8 +33,14 @@ const MAX_CALLS: usize = 128;
 #[derive(Clone)]
 pub(super) struct LeaseSync {
     client: Arc<StoreClient>,
-    /// A caller whose count has changed, or who wants another lease.
-    inbox: mpsc::UnboundedSender<(Key, Option<Waiter>)>,
+    inbox: mpsc::UnboundedSender<Message>,
+}
+
+enum Message {
+    Acquire(Key, Waiter),
+    Released(Key),
+    /// Is dropped once the calls for all earlier messages have ended.
+    Flush(oneshot::Sender<()>),
 }
 
 struct Waiter {
@@ -68,7 +75,7 @@ impl LeaseSync {
                 reply,
             };
             if !self.client.is_down() {
-                drop(self.inbox.send((key, Some(waiter))));
+                drop(self.inbox.send(Message::Acquire(key, waiter)));
             }
             replied
         };
@@ -86,7 +93,13 @@ impl LeaseSync {
     }
 
     pub fn released(&self, key: Key) {
-        drop(self.inbox.send((key, None)));
+        drop(self.inbox.send(Message::Released(key)));
+    }
+
+    pub async fn flush(&self) {
+        let (done, is_done) = oneshot::channel();
+        drop(self.inbox.send(Message::Flush(done)));
+        let _ = is_done.await;
     }
 }
 
@@ -94,7 +107,7 @@ impl LeaseSync {
 async fn serve(
     client: Arc<StoreClient>,
     table: Arc<Table>,
-    mut inbox: mpsc::UnboundedReceiver<(Key, Option<Waiter>)>,
+    mut inbox: mpsc::UnboundedReceiver<Message>,
 ) {
     let mut renewal = interval(RENEW_EVERY);
     renewal.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -112,10 +125,15 @@ async fn serve(
             }
         }
         let mut round = HashMap::<Key, Vec<Waiter>>::default();
+        let mut flushes = Vec::new();
         while round.len() < MAX_CALLS
-            && let Some((key, waiter)) = first.take().or_else(|| inbox.try_recv().ok())
+            && let Some(message) = first.take().or_else(|| inbox.try_recv().ok())
         {
-            round.entry(key).or_default().extend(waiter);
+            match message {
+                Message::Acquire(key, waiter) => round.entry(key).or_default().push(waiter),
+                Message::Released(key) => _ = round.entry(key).or_default(),
+                Message::Flush(done) => flushes.push(done),
+            }
         }
         for key in to_renew.drain(to_renew.len().saturating_sub(MAX_CALLS)..) {
             round.entry(key).or_default();
@@ -124,6 +142,7 @@ async fn serve(
         JoinSet::from_iter(round.into_iter().map(call))
             .join_all()
             .await;
+        drop(flushes);
     }
 }
 

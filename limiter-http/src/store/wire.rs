@@ -119,9 +119,9 @@ impl StoredRule {
             Algorithm::SlidingWindow(_) => window(3),
             Algorithm::SlidingLog(_) => window(4),
         };
-        let name = &rule.name;
+        let (name, per) = rule.identity();
         let id = SipHasher13::new().hash(format!("{name} {algorithm} {limit} {time}").as_bytes());
-        let per = SipHasher13::new().hash(rule.counted_per().as_bytes());
+        let per = SipHasher13::new().hash(per.as_bytes());
         Self {
             id,
             is_forgeable: rule.forgeable_sources().next().is_some(),

@@ -56,7 +56,12 @@ impl HttpRule {
         })
     }
 
-    /// Its `per`. Saved usage carries over between rules that agree in this and in their name.
+    /// Its name and `per`. What callers have used carries over between rules that agree in these.
+    pub fn identity(&self) -> (String, String) {
+        (self.name.clone(), self.counted_per())
+    }
+
+    /// Its `per`.
     pub fn counted_per(&self) -> String {
         let by_address = match self.per {
             Per::Address(_) => "address",

@@ -16,22 +16,22 @@ const MAX_KEY_BYTES: usize = 64 << 10;
 pub struct Args {
     /// An IPv4 or IPv6 address, a customer's name, or what a rule counts by, such as an account
     #[arg(value_parser = parse_caller)]
-    caller: Option<Caller>,
+    caller: Option<CallerArg>,
     /// Read a key from standard input, which keeps it out of the shell's history
     #[arg(long, value_name = "-")]
     key: Option<String>,
 }
 
 #[derive(Clone)]
-pub enum Caller {
+pub enum CallerArg {
     Address(IpAddr),
     Named(TypedCaller),
 }
 
 impl Args {
-    pub fn read(self) -> Result<Caller> {
+    pub fn read(self) -> Result<CallerArg> {
         let (text, is_key) = match (self.caller, self.key.as_deref()) {
-            (Some(Caller::Named(typed)), _) => (one_line(&typed.text)?, false),
+            (Some(CallerArg::Named(typed)), _) => (one_line(&typed.text)?, false),
             (Some(address), _) => return Ok(address),
             (None, Some("-")) => (read_key(io::stdin())?, true),
             (None, _) => bail!(hint!(
@@ -39,17 +39,17 @@ impl Args {
                 "--key - < FILE"
             )),
         };
-        Ok(Caller::Named(TypedCaller { text, is_key }))
+        Ok(CallerArg::Named(TypedCaller { text, is_key }))
     }
 }
 
 /// Only an address fails here, since clap repeats the text in its error.
-fn parse_caller(text: &str) -> Result<Caller> {
+fn parse_caller(text: &str) -> Result<CallerArg> {
     if looks_like_address(text.trim()) {
-        return parse_address(text).map(Caller::Address);
+        return parse_address(text).map(CallerArg::Address);
     }
     let (text, is_key) = (text.to_owned(), false);
-    Ok(Caller::Named(TypedCaller { text, is_key }))
+    Ok(CallerArg::Named(TypedCaller { text, is_key }))
 }
 
 /// So that a mistyped address gets an address's error.

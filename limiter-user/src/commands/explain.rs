@@ -12,7 +12,7 @@ use limiter_user::paths::Paths;
 use limiter_user::recent::Refusals;
 use limiter_user::sampled_event::{DENIED, FRAGMENTS, TURNED_AWAY, Verdict};
 
-use super::caller::{self, Caller};
+use super::caller::{self, CallerArg};
 use super::report;
 
 #[derive(clap::Args)]
@@ -28,10 +28,10 @@ impl Args {
     pub fn run(self, paths: &Paths) -> Result<()> {
         let out = &mut io::stdout();
         match (self.caller.read()?, self.json) {
-            (Caller::Address(it), true) => report::json(&Explanation::gather(paths, it)?),
-            (Caller::Address(it), false) => Ok(print(&Explanation::gather(paths, it)?, out)?),
-            (Caller::Named(it), true) => report::json(&NamedExplanation::gather(paths, it)?),
-            (Caller::Named(it), false) => {
+            (CallerArg::Address(it), true) => report::json(&Explanation::gather(paths, it)?),
+            (CallerArg::Address(it), false) => Ok(print(&Explanation::gather(paths, it)?, out)?),
+            (CallerArg::Named(it), true) => report::json(&NamedExplanation::gather(paths, it)?),
+            (CallerArg::Named(it), false) => {
                 Ok(print_named(&NamedExplanation::gather(paths, it)?, out)?)
             }
         }

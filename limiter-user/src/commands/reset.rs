@@ -10,7 +10,7 @@ use limiter_user::http_tier::message::{CallerState, TypedCaller};
 use limiter_user::paths::Paths;
 use serde_json::json;
 
-use super::caller::{self, Caller};
+use super::caller::{self, CallerArg};
 use super::report;
 
 #[derive(clap::Args)]
@@ -28,11 +28,11 @@ pub struct Args {
 impl Args {
     pub fn run(self, paths: &Paths) -> Result<()> {
         let (caller, address) = match self.caller.read()? {
-            Caller::Address(address) => {
+            CallerArg::Address(address) => {
                 let (text, is_key) = (address.to_string(), false);
                 (TypedCaller { text, is_key }, Some(address))
             }
-            Caller::Named(caller) => (caller, None),
+            CallerArg::Named(caller) => (caller, None),
         };
         let rule = self.rule;
         let before: CallerState = control::ask_http(paths, &Request::Reset { caller, rule })?;

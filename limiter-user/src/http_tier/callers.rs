@@ -13,19 +13,19 @@ use limiter_policy::http::Algorithm;
 use limiter_policy::text::{MONTH, format_rate, quoted};
 
 use super::customers::Customers;
-use super::message::{BucketState, CallerState, CustomerUsage, InFlight, TypedCaller};
+use super::message::{BucketState, CallerState, Concurrency, CustomerUsage, TypedCaller};
 
 /// A page of usage ends with the customer that takes it past either of these.
 const PAGE_ROWS: usize = 2048;
 const PAGE_NAME_BYTES: usize = 1 << 20;
 
-pub(super) struct Callers<'a> {
+pub(super) struct Inspector<'a> {
     pub pipeline: Arc<Pipeline>,
     pub customers: &'a Customers,
     pub now: Moment,
 }
 
-impl Callers<'_> {
+impl Inspector<'_> {
     fn rule(&self, claim: &Claim) -> &Rule {
         &self.pipeline.engine().rules()[claim.rule]
     }
@@ -161,7 +161,7 @@ impl Callers<'_> {
                 remaining: remaining(rule, claim) * has_bucket,
                 at_once: rule.spec().algorithm.at_once() * has_bucket,
                 wait: claim.reading.wait.to_duration(),
-                in_flight: in_flight.map(|(limit, requests)| InFlight { requests, limit }),
+                in_flight: in_flight.map(|(limit, requests)| Concurrency { requests, limit }),
             });
         }
         states

@@ -13,7 +13,7 @@ use limiter_proxy::Server;
 use rustix::net::Shutdown;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::callers::{Callers, mode};
+use super::callers::{Inspector, mode};
 use super::customers::Customers;
 use super::handover;
 use super::message::{Answer, Command, Counters, Live, Query, RuleCounters};
@@ -179,8 +179,8 @@ impl Tier {
         self.limiter.take_samples().into_iter().map(named).collect()
     }
 
-    fn callers(&self) -> Callers<'_> {
-        Callers {
+    fn callers(&self) -> Inspector<'_> {
+        Inspector {
             pipeline: self.limiter.owned_pipeline(),
             customers: &self.customers,
             now: self.limiter.clock().now(),

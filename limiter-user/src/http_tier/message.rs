@@ -129,14 +129,14 @@ pub struct BucketState {
     pub at_once: u64,
     /// How long until one more request would be admitted; zero if it would be now.
     pub wait: Duration,
-    pub in_flight: Option<InFlight>,
+    pub in_flight: Option<Concurrency>,
     /// The paths that cost more than `remaining`.
     #[serde(default)]
     pub too_few_for: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct InFlight {
+pub struct Concurrency {
     pub requests: u32,
     pub limit: u32,
 }

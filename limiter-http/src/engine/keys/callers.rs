@@ -10,7 +10,7 @@ const MAX_KEYS: usize = 8;
 
 /// `claims[start..part]` are the combinations of the parts so far, and the rest are the distinct
 /// values of the next part.
-pub(super) struct Callers<'c> {
+pub(super) struct ClaimBuilder<'c> {
     claims: &'c mut Vec<Claim>,
     /// Each claim is this one with another caller.
     template: &'c Claim,
@@ -19,7 +19,7 @@ pub(super) struct Callers<'c> {
     pub has_dropped: bool,
 }
 
-impl<'c> Callers<'c> {
+impl<'c> ClaimBuilder<'c> {
     #[inline]
     pub fn new(claims: &'c mut Vec<Claim>, template: &'c Claim) -> Self {
         Self {

@@ -11,7 +11,7 @@ mod location;
 mod multipart;
 mod reader;
 
-use callers::Callers;
+use callers::ClaimBuilder;
 pub use fault::KeyFault;
 use filter::KeyFilter;
 pub(super) use filter::ValueFilter;
@@ -66,7 +66,7 @@ impl RuleKeys {
         claims: &mut Vec<Claim>,
     ) {
         let (start, address) = (claims.len(), by_address.caller);
-        let mut callers = Callers::new(claims, &by_address);
+        let mut callers = ClaimBuilder::new(claims, &by_address);
         let found = match self.applies(subject, &mut callers) {
             Ok(true) => self.read_parts(subject, address, &mut callers),
             not => not.map(|_| callers.clear()),
@@ -90,7 +90,7 @@ impl RuleKeys {
     fn applies(
         &self,
         subject: &Subject<impl RequestView>,
-        callers: &mut Callers,
+        callers: &mut ClaimBuilder,
     ) -> Result<bool, KeyFault> {
         let (mut is_listed, mut fault) = (self.keys.is_empty(), None);
         for filter in &self.except_keys {
@@ -122,7 +122,7 @@ impl RuleKeys {
         &self,
         subject: &Subject<impl RequestView>,
         address: Caller,
-        callers: &mut Callers,
+        callers: &mut ClaimBuilder,
     ) -> Result<(), KeyFault> {
         let mut charges_address = self.parts.is_empty();
         for (index, reader) in self.parts.iter().enumerate() {
