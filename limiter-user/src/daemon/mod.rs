@@ -181,7 +181,8 @@ impl Daemon {
         drop((controller, self.sharing, calls, lock));
         self.exporter.stop().await;
         if !drain_apart {
-            return self.http.drain().await;
+            self.http.drain().await;
+            return Ok(());
         }
         drop(self.http);
         sleep(CLOSE_WITHIN).await;

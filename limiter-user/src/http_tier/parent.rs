@@ -7,6 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use limiter_http::internal::{RoomCommand, RoomReport};
 use limiter_policy::text::quoted;
+use rustix::net::{Shutdown, shutdown};
+use tokio::task::JoinSet;
+use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 
 use super::message::{Answer, Command, Live, Query};
@@ -24,6 +27,8 @@ const MAX_ANSWER_BYTES: u32 = 16 << 20;
 pub struct HttpTier {
     pub sockets: Sockets,
     process: Option<Process>,
+    /// Waits for earlier processes, which may still be finishing their requests.
+    draining: JoinSet<()>,
     /// What the process was last given.
     holds: Option<(PolicyId, Live)>,
     /// The waiting rooms as they were a second ago at most, for the next process.
@@ -120,7 +125,7 @@ impl HttpTier {
     async fn close(&mut self) {
         // If it does not answer, it is killed.
         let _ = self.hold(&[]).await;
-        (self.process, self.holds) = (None, None);
+        self.release();
         (self.sockets.bound, self.sockets.inherited) = Default::default();
     }
 
@@ -176,8 +181,12 @@ impl HttpTier {
             Ok((Answer::Failed(cause), _)) => bail!("{cause}"),
             Ok((answer, _)) => Ok(answer),
             Err(error) => {
-                // `lost` then reports it. It may have ended already.
-                let _ = process.child.start_kill();
+                // `lost` then reports it. It may have ended already. One that has closed its
+                // channel had a signal of its own, and is draining.
+                let _ = shutdown(&process.channel.0, Shutdown::Both);
+                if error.is::<Elapsed>() {
+                    let _ = process.child.start_kill();
+                }
                 Err(error.context("the HTTP process did not answer"))
             }
         }
@@ -196,17 +205,23 @@ impl HttpTier {
                 .try_read(&mut [0])
                 .is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
         {}
-        (self.process, self.holds) = (None, None);
+        self.release();
+    }
+
+    /// Closes the process's channel, so that it drains and ends.
+    fn release(&mut self) {
+        self.holds = None;
+        while self.draining.try_join_next().is_some() {}
+        if let Some(Process { mut child, .. }) = self.process.take() {
+            self.draining.spawn(async move { drop(child.wait().await) });
+        }
     }
 
     /// Stops accepting, and waits for the requests in flight.
-    pub async fn drain(self) -> Result<()> {
+    pub async fn drain(mut self) {
+        self.release();
         drop(self.sockets);
-        if let Some(Process { mut child, channel }) = self.process {
-            drop(channel);
-            child.wait().await?;
-        }
-        Ok(())
+        self.draining.join_all().await;
     }
 }
 

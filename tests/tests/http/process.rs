@@ -188,6 +188,30 @@ fn sigterm_lets_a_request_in_flight_finish() {
 }
 
 #[test]
+fn sigterm_to_both_processes_lets_a_request_in_flight_finish() {
+    let host = crate::shared::Host::start("");
+    let (daemon, held) = (host.daemon(), host.app.hold());
+    let mut client = host.connect();
+    let address = client.0.get_ref().peer_addr().unwrap();
+    client.send(&head("GET /", &[]));
+    eventually("the request arrives", || host.app.seen().len() == 1);
+    // The daemon hears of its own signal only when the HTTP process is draining already.
+    let child = daemon.http_process().unwrap();
+    let mut idle = host.connect();
+    assert_eq!(idle.ask("CONNECT a:1", &[]).status(), 501);
+    daemon.process.signal("STOP");
+    Command::new("sh")
+        .args(["-c", &format!("kill {child}")])
+        .succeeds();
+    daemon.process.signal("TERM");
+    idle.until_closed();
+    daemon.process.signal("CONT");
+    eventually("the port closes", || TcpStream::connect(address).is_err());
+    drop(held);
+    assert_eq!(client.response().body, "hello\n");
+}
+
+#[test]
 fn under_the_units_flags_a_restart_does_not_wait_for_a_request_in_flight() {
     const UNIT: &str = include_str!("../../../packaging/limiter.service");
     let Some(site) = Site::new("") else { return };

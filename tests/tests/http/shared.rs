@@ -85,6 +85,10 @@ impl Host {
         serde_json::from_str(&self.command(arguments).arg("--json").succeeds()).unwrap()
     }
 
+    pub fn daemon(&self) -> &Daemon {
+        &self.running.as_ref().unwrap().0
+    }
+
     pub fn refusal_log(&self) -> String {
         fs::read_to_string(self.folder.path().join("refusals")).unwrap()
     }
