@@ -321,3 +321,33 @@ fn a_combination_with_a_subnet_is_not_one_with_an_address() {
         assert_eq!(policy.http[0].counted_per(), format!("path + {part}"));
     }
 }
+
+#[test]
+fn an_error_repeats_no_secret() {
+    for text in [
+        "[jwt]\nsecret = 'hunter2'".to_owned(),
+        "[jwt]\nclient_secret = hunter2".to_owned(),
+        "jwt = { isuer = 'me', key = 'hunter2' }".to_owned(),
+        rule("keys = { 'header:a' = ['hunter2', 'hunter2é'], 'header:b' = 'hunter2' }"),
+        rule("keys.'header:a' = ['hunter2']"),
+        rule("[http.except_keys]\n'header:a' = [\n'hunter2',\n]"),
+        rule("keys = ['hunter2']"),
+    ] {
+        let error = parse(&text).unwrap_err();
+        assert!(
+            error.contains("****") && !error.contains("hunter"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_local_proxy_that_ends_tls_needs_no_trusted_proxy() {
+    let plain = proxy("app").replace("0.0.0.0", "127.0.0.1");
+    let with_tls = format!("{plain}tls = {{ cert_file = 'a', key_file = 'b' }}");
+    let warns = |text: String| {
+        let warnings = parse(&text).unwrap().warnings(&Lists::default());
+        warnings.iter().any(|it| it.kind == "no-trusted-proxy")
+    };
+    assert_eq!([plain, with_tls].map(warns), [true, false]);
+}

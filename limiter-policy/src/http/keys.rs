@@ -258,7 +258,12 @@ impl KeyLists {
                 values,
             })
         };
-        table.entries()?.iter().map(read).collect()
+        // A key may have been written in a list's place.
+        let hiding = |entry: &Field| {
+            read(entry).map_err(|it| table.value().map_or(entry, |_| table).hide_in(it))
+        };
+        let entries = table.entries().map_err(|it| table.hide_in(it))?;
+        entries.iter().map(hiding).collect()
     }
 
     pub(super) fn in_words(&self) -> String {
@@ -301,7 +306,7 @@ impl HttpRule {
     }
 
     /// Any one entry of `keys` is enough for the rule to apply, so there must be no other.
-    fn is_always_listed(&self, source: &KeySource) -> bool {
+    pub fn is_always_listed(&self, source: &KeySource) -> bool {
         let keys = &self.matching.keys;
         !keys.is_empty() && keys.iter().all(|it| it.source == *source)
     }

@@ -1,8 +1,8 @@
 //! HTTP rules in words, and what is valid in them but probably not meant.
 
 use super::{
-    Algorithm, ClientAddress, Escalation, HttpRule, Jwt, KeyLists, KeySource, Queue, Room, Shed,
-    Store, ValueMatch,
+    Algorithm, ClientAddress, Escalation, HttpRule, Jwt, KeyLists, KeySource, ListenAddress, Queue,
+    Room, Shed, Store, ValueMatch,
 };
 use crate::describe::{per_in_words, sources_in_words, worst_instant};
 use crate::text::{MONTH, counted, printable, series};
@@ -142,7 +142,12 @@ impl Policy {
         let served = self.proxy.is_some() || self.decide.is_some();
         let behind_a_proxy = self.decide.is_some()
             || self.client_address != ClientAddress::default()
-            || self.listeners().any(|(_, it)| it.is_local());
+            || self.proxy.as_ref().is_some_and(|proxy| {
+                let is_edge = |it: &ListenAddress| {
+                    !it.is_local() || (!proxy.tls.is_empty() && it.tcp().is_some())
+                };
+                !proxy.listen.iter().all(is_edge)
+            });
         let mut warnings = Vec::new();
         let has_rules = !self.http.is_empty() || !self.rooms.is_empty() || self.shed.is_some();
         if has_rules && !served {

@@ -7,7 +7,7 @@ use hex::FromHex;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{BadLine, Quota};
+use super::{BadLine, Quota, misplaced_key};
 use crate::http::fold;
 use crate::text::{TextError, lines};
 
@@ -46,6 +46,17 @@ impl KeyList {
     /// The name beside each key that has one, in no order.
     pub fn customers(&self) -> impl Iterator<Item = &str> {
         self.customers.values().flatten().map(|name| &**name)
+    }
+
+    /// The old and the new name of each key that `earlier` has under another name.
+    pub fn renamed_since<'a>(
+        &'a self,
+        earlier: &'a Self,
+    ) -> impl Iterator<Item = (&'a str, &'a str)> {
+        earlier.customers.iter().filter_map(|(digest, old)| {
+            let (old, new) = (old.as_deref()?, self.customers.get(digest)?.as_deref()?);
+            (old != new).then_some((old, new))
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -95,6 +106,12 @@ impl KeyList {
                 continue;
             }
             has_keys = true;
+            let words = customer
+                .unwrap_or_default()
+                .split(SEPARATORS)
+                .map(|it| it.trim_matches('"'));
+            misplaced_key::check(key, &Vec::from_iter(words.filter(|it| !it.is_empty())))
+                .map_err(|error| line.error(error))?;
             self.insert(key, customer, folds)
                 .map_err(|error| line.error(error))?;
             quota.take(1).map_err(|error| line.error(error))?;

@@ -8,6 +8,7 @@ mod json;
 mod jws;
 mod keys;
 mod load;
+mod misplaced_key;
 mod paths;
 mod record;
 mod resource;

@@ -26,11 +26,14 @@ pub enum PolicyError {
 pub(crate) struct Problem {
     pub span: Range<usize>,
     pub error: TextError,
+    /// Bytes that may hold a secret, and are starred out in the report.
+    pub hidden: Range<usize>,
 }
 
 impl Problem {
     pub fn of_syntax(error: &toml_edit::TomlError) -> Self {
         Self {
+            hidden: 0..0,
             span: error.span().unwrap_or_default(),
             error: TextError::new(
                 format!("the policy is not valid TOML: {}", error.message()),
@@ -43,7 +46,7 @@ impl Problem {
         let span =
             text.floor_char_boundary(self.span.start)..text.ceil_char_boundary(self.span.end);
         let line = text[..span.start].matches('\n').count() + 1;
-        let snippet = Snippet::source(without_passwords(text))
+        let snippet = Snippet::source(without_secrets(text, self.hidden))
             .path(path.to_string_lossy())
             .annotation(AnnotationKind::Primary.span(span));
         // The caller prints its own "error:".
@@ -64,16 +67,37 @@ impl Problem {
     }
 }
 
-/// Stars out what lies between each line's `://` and its last `@`. No byte moves.
-fn without_passwords(text: &str) -> String {
-    let mut shown = text.to_owned();
+/// Stars out `hidden`, what lies between each line's `://` and its last `@`, and the rest of a line
+/// that sets something with a secret's name. No byte moves.
+fn without_secrets(text: &str, hidden: Range<usize>) -> String {
+    let mut shown = text.as_bytes().to_vec();
+    let mut hide = |range: Range<usize>| {
+        let bytes = shown[range].iter_mut();
+        bytes
+            .filter(|it| !it.is_ascii_whitespace())
+            .for_each(|it| *it = b'*');
+    };
+    hide(hidden);
     for line in lines(text) {
+        let start = text.len() - line.onward.len();
         if let Some(scheme) = line.text.find("://")
             && let Some(length) = line.text[scheme + 3..].rfind('@')
         {
-            let start = text.len() - line.onward.len() + scheme + 3;
-            shown.replace_range(start..start + length, &"*".repeat(length));
+            hide(start + scheme + 3..start + scheme + 3 + length);
+        }
+        let mut signs = line.text.match_indices('=').map(|(at, _)| at);
+        if let Some(sign) = signs.find(|&at| names_a_secret(&line.text[..at])) {
+            hide(start + sign + 1..start + line.text.len());
         }
     }
-    shown
+    String::from_utf8_lossy(&shown).into_owned()
+}
+
+/// No setting of a policy has such a name, so its value never matters to an error.
+fn names_a_secret(before: &str) -> bool {
+    let name = before.trim_end_matches([' ', '\t', '"', '\'']).as_bytes();
+    let ends_in = |end: &&str| {
+        name[name.len().saturating_sub(end.len())..].eq_ignore_ascii_case(end.as_bytes())
+    };
+    ["secret", "password", "key"].iter().any(ends_in) && !ends_in(&"without_key")
 }

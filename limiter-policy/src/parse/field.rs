@@ -48,6 +48,7 @@ impl<'a> Field<'a> {
     pub fn problem(&self, cause: impl Into<String>, help: impl Into<String>) -> Problem {
         Problem {
             span: self.span.clone(),
+            hidden: 0..0,
             error: TextError::new(cause, help),
         }
     }
@@ -56,7 +57,16 @@ impl<'a> Field<'a> {
     pub fn key_problem(&self, cause: impl Into<String>, help: impl Into<String>) -> Problem {
         Problem {
             span: self.key_span.clone(),
+            hidden: 0..0,
             error: TextError::new(cause, help),
+        }
+    }
+
+    /// Keeps this value, which may hold a secret, out of the problem's report.
+    pub fn hide_in(&self, problem: Problem) -> Problem {
+        Problem {
+            hidden: self.span.clone(),
+            ..problem
         }
     }
 

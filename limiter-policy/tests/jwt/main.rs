@@ -124,8 +124,11 @@ fn a_wrong_file_is_never_taken_for_a_secret() {
         ("<html>\n<body>Not found", "neither"),
         (r#"{"jwks_uri":"https://id.example/k"}"#, "jwks_uri"),
         (r#"{"keys":[]}"#, "no signing key"),
+        (r#"{"keys":[{"kty":"EC","d":"AA"}]}"#, "private key"),
     ] {
         let error = JwtKeys::from_key_file(file).err().expect(file).to_string();
         assert!(error.contains(cause), "{error}");
     }
+    let error = JwtKeys::from_jwks(pem).err().unwrap().to_string();
+    assert!(error.contains("`key_file`"), "{error}");
 }

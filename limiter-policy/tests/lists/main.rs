@@ -183,6 +183,37 @@ fn keys_are_found_but_never_shown_or_saved() {
 }
 
 #[test]
+fn a_key_never_becomes_a_name() {
+    let digits = "5d1f0b9a".repeat(8);
+    for (line, cause) in [
+        ("hooli sk_live_5d1f", "looks like a key"),
+        ("hooli,5d1f0b9a83c24e67", "looks like a key"),
+        (
+            "Acme Ltd 5d1f0b9a-e29b-41d4-a716-446655440000",
+            "looks like a key",
+        ),
+        ("sk_live_A sk_live_5d1f acme", "looks like a key"),
+        ("3f9c1e07d2b44a58 5d1f0b9a83c24e67 acme", "looks like a key"),
+        (&format!("acme sha256:{digits}"), "looks like a key"),
+        (&format!("sha265:{digits} acme"), "misspelt"),
+        (&format!("SHA-256:{digits}"), "misspelt"),
+    ] {
+        let error = load("key_files", format!("3f9c beta\n{line}\n")).unwrap_err();
+        let shown = format!("{error} {error:?}");
+        assert!(shown.contains(cause) && !shown.contains("5d1f"), "{shown}");
+    }
+    for line in [
+        "3f9c1e07d2b44a58 cus_Nf4rFe9fNV2Hib77",
+        "3f9c1e07d2b44a58 5d1f0b9a83c24e67",
+        "3f9c InternationalBusiness2024 sk-telecom",
+        &format!("shop1:{digits} acme"),
+        &format!("SHA256:{digits} acme"),
+    ] {
+        load("key_files", line).expect(line);
+    }
+}
+
+#[test]
 fn headings_and_names_never_become_keys() {
     for text in [
         "customer,api_key\nacme,3f9c\n",

@@ -9,6 +9,11 @@ use super::{BASE64, Key, Material, SUPPORTED};
 
 /// No error quotes the file, which may hold a secret.
 pub(super) fn read(text: &str) -> io::Result<Vec<Key>> {
+    if text.contains("-----BEGIN") && !text.trim_start().starts_with('{') {
+        return Err(io::Error::other(
+            "it is PEM, not JSON: name it as `key_file`",
+        ));
+    }
     let file: Value = serde_json::from_str(text)
         .map_err(|error| io::Error::other(format!("it is not JSON: {error}")))?;
     let listed = match &file["keys"] {
@@ -21,6 +26,11 @@ pub(super) fn read(text: &str) -> io::Result<Vec<Key>> {
         }
         _ => return Err(io::Error::other("it has no array of `keys`")),
     };
+    if listed.iter().any(|jwk| jwk["d"].is_string()) {
+        return Err(io::Error::other(
+            "it holds a private key: give the public set, whose keys have no `d`",
+        ));
+    }
     match Vec::from_iter(listed.iter().filter_map(key)) {
         keys if keys.is_empty() => Err(io::Error::other(format!(
             "it holds no signing key that is {SUPPORTED}"
