@@ -180,6 +180,12 @@ impl Pipeline {
         permit
     }
 
+    /// Whether any rule has a `cost_header`.
+    #[inline]
+    pub fn settles_costs(&self) -> bool {
+        self.cost_headers.is_some()
+    }
+
     /// The first steps of [`Pipeline::run`], for a request that is certain to be refused. For any
     /// other it changes nothing and gives `None`. Rules that wait for a body have no say.
     pub fn refuse_early(&self, request: &impl RequestView) -> Option<Permit<'_>> {

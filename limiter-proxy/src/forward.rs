@@ -6,16 +6,19 @@ use std::rc::Rc;
 
 use http::header::{EXPECT, TE};
 use http::request::Parts;
-use http::{HeaderValue, Method, Response, StatusCode, Version};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body::Body;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use limiter_http::internal::{Format, Permit, RequestBody, X_FORWARDED_PROTO, wants_head_only};
+use limiter_http::internal::{
+    Format, Permit, Pipeline, RequestBody, X_FORWARDED_PROTO, wants_head_only,
+};
 use limiter_http::{InFlight, Origin, ResponseBody, Settlement};
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_local;
 
+use crate::abandoned::{CostWait, Persistent};
 use crate::client_io::LINGER;
 use crate::counts::Event;
 use crate::error::ProxyError;
@@ -105,13 +108,51 @@ async fn limit(
         }
     }
     let pipeline = limiter.owned_pipeline();
-    let permit = match limiter.admit(&pipeline, head, origin).await {
+    if !pipeline.settles_costs() {
+        return admit(ctx, upstream, &pipeline, head, origin, unread, None).await;
+    }
+    let (wait, ctx, upstream) = (CostWait::new(ctx), ctx.clone(), upstream.clone());
+    let mut head = std::mem::replace(head, Request::new(()).into_parts().0);
+    let (own, mut body) = (wait.clone(), unread.take());
+    let exchange = Box::pin(async move {
+        let response = admit(
+            &ctx,
+            &upstream,
+            &pipeline,
+            &mut head,
+            origin,
+            &mut body,
+            Some(&own),
+        )
+        .await;
+        (response, body)
+    });
+    let response;
+    (response, *unread) = Persistent {
+        exchange: Some(exchange),
+        wait,
+    }
+    .await;
+    response
+}
+
+/// Forwards the request unless it is refused. There is a `wait` if the policy has a `cost_header`.
+async fn admit(
+    ctx: &Rc<ConnCtx>,
+    upstream: &Rc<Upstream>,
+    pipeline: &Pipeline,
+    head: &mut Parts,
+    origin: Origin,
+    unread: &mut Option<ClientBody>,
+    wait: Option<&Rc<CostWait>>,
+) -> ProxyResponse {
+    let permit = match ctx.listener().limiter().admit(pipeline, head, origin).await {
         Ok(permit) => permit,
         Err(refusal) => return refusal,
     };
     let format = Format::accepted(&head.headers);
     let body = unread.take().expect("it is forwarded once");
-    let response = forward(ctx, upstream, head, body, &permit).await;
+    let response = forward(ctx, upstream, head, body, &permit, wait).await;
     let response = response.unwrap_or_else(|error| fail(ctx, upstream, &error, format));
     permit.settle(response).map(ResponseBody::flatten)
 }
@@ -122,6 +163,7 @@ async fn forward(
     head: &mut Parts,
     body: ClientBody,
     permit: &Permit<'_>,
+    wait: Option<&Rc<CostWait>>,
 ) -> Result<ProxyResponse, ProxyError> {
     if body.size_hint().lower() > upstream.settings.max_body {
         return Err(ProxyError::TooLarge);
@@ -136,8 +178,9 @@ async fn forward(
     let upgrade = head.extensions.remove::<OnUpgrade>();
     let upgrade = upgrade.filter(|_| headers::is_websocket_upgrade(&head.headers));
     let in_flight = head.extensions.remove::<InFlight>();
-    let settlement = head.extensions.remove::<Settlement>();
-    if settlement.is_some() {
+    let settlement = head.extensions.remove::<Settlement>().zip(wait);
+    if let Some((_, wait)) = settlement {
+        wait.is_charged.set(true);
         // Some servers send a trailer only to a client that says it takes them.
         (head.headers).append(TE, const { HeaderValue::from_static("trailers") });
     }
@@ -162,8 +205,8 @@ async fn forward(
         return Ok(response.map(|_| ResponseBody::default()));
     }
     let is_success = response.status().is_success();
-    let unsettled = settlement.filter(|it| it.is_announced_in(response.headers()));
-    let unsettled = unsettled.map(|it| (it, permit.in_flight.clone()));
+    let unsettled = settlement.filter(|(it, _)| it.is_announced_in(response.headers()));
+    let unsettled = unsettled.map(|(it, wait)| (it, permit.in_flight.clone(), wait.clone()));
     Ok(response.map(|body| {
         ResponseBody::streamed(Download {
             body: Some(body),

@@ -8,6 +8,7 @@
 
 #![deny(unsafe_code)]
 
+mod abandoned;
 mod activity;
 mod client_io;
 mod connection;

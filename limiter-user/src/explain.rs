@@ -109,8 +109,9 @@ impl NamedExplanation {
         let folder = StateDir::new(&paths.state_dir);
         let stored = folder.read()?;
         let setting = stored.in_force();
-        let mut rules = state.rules.iter();
-        let named = (rules.clone().find(|it| it.caller.is_customer())).or(rules.next());
+        // A key has other digits under a rule that folds it. The log has those of the rule that refuses.
+        let rank = |it: &&BucketState| (it.caller.is_customer(), it.wait, it.used > 0);
+        let named = state.rules.iter().rev().max_by_key(rank);
         let mut explanation = Self {
             caller: named.map(|it| state.name_of(it)).unwrap_or_default(),
             customer: state.customer,

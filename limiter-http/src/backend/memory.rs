@@ -77,7 +77,9 @@ impl Backend for Memory {
 
     fn reset<'c>(&'c self, claims: &'c [Claim]) -> Reply<'c, Result<(), Unavailable>> {
         for claim in claims {
-            self.rules[claim.rule].counters().forget(claim.caller);
+            self.rules[claim.rule]
+                .counters()
+                .reset(claim.caller, self.clock.now());
         }
         Reply::Ready(Ok(()))
     }

@@ -85,22 +85,32 @@ pub(crate) struct Receipt<'b> {
     pub at: Moment,
     /// The limits that applied: the policy's, or this host's share of them.
     pub rules: &'b [Rule],
-    /// The store's time in microseconds, if the store was charged.
-    store_time: Option<u64>,
+    place: Place,
+}
+
+/// Who has counted a charge.
+#[derive(Clone, Copy)]
+enum Place {
+    /// This host. With a store, that was asked and did not answer, so it may have counted too.
+    Local,
+    /// The store, at this time of its own, in microseconds.
+    Store(u64),
+    /// This host, without asking the store, which was unavailable.
+    Unsent,
 }
 
 /// What an adjustment needs of a [`Receipt`], which it may outlive.
 #[derive(Clone, Copy)]
 pub(crate) struct ChargeTime {
     at: Moment,
-    store_time: Option<u64>,
+    place: Place,
 }
 
 impl<'b> Receipt<'b> {
     pub fn time(&self) -> ChargeTime {
         ChargeTime {
             at: self.at,
-            store_time: self.store_time,
+            place: self.place,
         }
     }
 
@@ -109,7 +119,7 @@ impl<'b> Receipt<'b> {
         Self {
             at,
             rules,
-            store_time: None,
+            place: Place::Local,
         }
     }
 }

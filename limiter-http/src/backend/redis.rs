@@ -1,32 +1,30 @@
 //! The backend that counts in Redis, and follows `on_failure` while that is unavailable.
 
-use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 
 use limiter_common::gcra::Ticks;
 use limiter_policy::Lists;
-use limiter_policy::http::{self, OnFailure};
-use tokio::sync::oneshot::{self, error::TryRecvError};
+use limiter_policy::http::{self, Algorithm, OnFailure};
+use limiter_policy::text::MONTH;
 
 use super::memory::{self, Memory};
-use super::{Backend, ChargeTime, Receipt, Reply, StoreReport};
+use super::{Backend, ChargeTime, Place, Receipt, Reply, StoreReport};
 use crate::store::{
-    Asked, Batchers, Fit, RefusalCache, Store, StoreOp, StoreSettings, StoredRule, Unavailable,
+    Asked, Backlog, Batchers, Expiry, Fit, RefusalCache, Store, StoreOp, StoreSettings, StoredRule,
+    Unavailable,
 };
-use crate::{Claim, Cost, LoadError, Moment, Reading, Rule, Verdict, locked};
+use crate::{Caller, Claim, Cost, LoadError, Moment, Reading, Rule, Verdict};
 
 /// Under `count_status` or `cost_header` another host may refund tokens, which this one does not hear
 /// of. On a Cluster it may under any rule.
 const CACHE_UNDER_REFUNDS: Ticks = Ticks::from_nanos(1_000_000_000);
 
-type PendingReply = oneshot::Receiver<(Vec<Claim>, u64)>;
-
 pub(crate) struct Redis {
     shared: Arc<Shared>,
     stored: Arc<[StoredRule]>,
-    batchers: Batchers,
+    batchers: Arc<Batchers>,
     local: Memory,
     /// `None` under `on_failure = "refuse"`.
     fallback: Option<Memory>,
@@ -36,8 +34,7 @@ pub(crate) struct Redis {
 struct Shared {
     store: Store,
     refusals: RefusalCache,
-    /// The adjustments that the store may not have made yet.
-    adjustments: Mutex<VecDeque<PendingReply>>,
+    backlog: Arc<Backlog>,
     decided: AtomicU64,
     cached: AtomicU64,
     failed: AtomicU64,
@@ -53,14 +50,17 @@ impl Redis {
         let settings = StoreSettings::new(spec, lists);
         let shared = match last.filter(|last| *last.shared.store.settings() == settings) {
             Some(last) => last.shared.clone(),
-            None => Arc::new(Shared {
-                store: Store::open_with_counters(settings).map_err(LoadError::Store)?,
-                refusals: RefusalCache::new(),
-                adjustments: Mutex::default(),
-                decided: AtomicU64::new(0),
-                cached: AtomicU64::new(0),
-                failed: AtomicU64::new(0),
-            }),
+            None => {
+                let store = Store::open_with_counters(settings).map_err(LoadError::Store)?;
+                Arc::new(Shared {
+                    backlog: Backlog::start(&store),
+                    store,
+                    refusals: RefusalCache::new(),
+                    decided: AtomicU64::new(0),
+                    cached: AtomicU64::new(0),
+                    failed: AtomicU64::new(0),
+                })
+            }
         };
         let specs = || local.rules.iter().map(Rule::spec);
         let fallback = match spec.on_failure {
@@ -85,8 +85,14 @@ impl Redis {
         if last.is_none_or(|last| !Arc::ptr_eq(&last.shared, &shared)) {
             shared.store.register(stored.clone(), local.clock.clone());
         }
+        let batchers = Arc::new(Batchers::new(
+            &shared.store,
+            stored.clone(),
+            local.clock.clone(),
+        ));
+        shared.backlog.follow(&batchers);
         Ok(Self {
-            batchers: Batchers::new(&shared.store, stored.clone(), local.clock.clone()),
+            batchers,
             shared,
             stored,
             local,
@@ -121,12 +127,55 @@ impl Redis {
         }
     }
 
+    /// Whether the rule is a quota, whose charges must reach the store even after an outage.
+    fn is_kept(&self, claim: &Claim) -> bool {
+        let rule = self.local.rules[claim.rule].spec();
+        rule.cost_header.is_some() || rule.algorithm.rate().period() >= MONTH
+    }
+
+    fn send_or_keep(&self, op: StoreOp, claim: Claim) {
+        let expiry = || {
+            let (rule, now) = (&self.local.rules[claim.rule], self.local.clock.now());
+            if let Algorithm::Bucket(limit) = rule.spec().algorithm {
+                return Expiry::Refill {
+                    since: now.ticks,
+                    price: limit.gcra.event_price().0,
+                };
+            }
+            let unused = rule.counters().read(Caller::of_customer(""), Cost(0), now);
+            Expiry::At(Ticks(now.ticks.0 + unused.renews_in.0))
+        };
+        if claim.cost.0 > 0 {
+            self.shared.backlog.send(&self.batchers, op, claim, expiry);
+        }
+    }
+
+    /// Follows `on_failure`. What the store `was_asked` for may have reached it, so is not kept.
+    fn fall_back(&self, claims: &mut [Claim], was_asked: bool) -> Result<Receipt<'_>, Unavailable> {
+        self.shared.failed.fetch_add(1, Relaxed);
+        let mut receipt = (self.fallback.as_ref().ok_or(Unavailable)?).run(memory::charge, claims);
+        for claim in claims
+            .iter()
+            .filter(|it| it.verdict == Verdict::Admitted && self.is_kept(it))
+        {
+            match was_asked {
+                true => self.shared.backlog.note_unanswered(claim.cost),
+                false => self.send_or_keep(StoreOp::Debit, *claim),
+            }
+        }
+        if !was_asked {
+            receipt.place = Place::Unsent;
+        }
+        Ok(receipt)
+    }
+
     async fn call(&self, claims: &mut Vec<Claim>, at: Moment) -> Result<Receipt<'_>, Unavailable> {
+        if self.shared.store.client.is_down() {
+            return self.fall_back(claims, false);
+        }
         let asked = self.asked(at);
         let Ok((read, time)) = self.batchers.send(StoreOp::Charge, claims.clone()).await else {
-            self.shared.failed.fetch_add(1, Relaxed);
-            let fallback = self.fallback.as_ref().ok_or(Unavailable)?;
-            return Ok(fallback.run(memory::charge, claims));
+            return self.fall_back(claims, true);
         };
         self.shared.decided.fetch_add(1, Relaxed);
         *claims = read;
@@ -134,7 +183,7 @@ impl Redis {
         (claims.iter_mut()).for_each(|claim| claim.set_verdict(fit.charges(claim)));
         self.cache_refusals(claims, asked);
         Ok(Receipt {
-            store_time: Some(time),
+            place: Place::Store(time),
             ..Receipt::local(&self.local.rules, at)
         })
     }
@@ -190,30 +239,46 @@ impl Backend for Redis {
 
     /// Nothing waits for the store's answer.
     fn refund(&self, claim: &mut Claim, receipt: &Receipt) {
-        let Some(charged_at) = receipt.store_time else {
-            return self.local.refund(claim, receipt);
-        };
-        if claim.verdict == Verdict::Admitted {
-            drop((self.batchers).send(StoreOp::Refund { charged_at }, vec![*claim]));
-            (self.shared.refusals).remove(self.stored[claim.rule].id, claim.caller);
-            claim.set_verdict(false);
+        if claim.verdict != Verdict::Admitted {
+            return;
         }
+        match receipt.place {
+            _ if self.is_kept(claim) => self.adjust(claim, -(claim.cost.0 as i64), receipt.time()),
+            Place::Store(charged_at) => {
+                drop((self.batchers).send(StoreOp::Refund { charged_at }, vec![*claim]));
+                (self.shared.refusals).remove(self.stored[claim.rule].id, claim.caller);
+            }
+            Place::Local | Place::Unsent => self.local.refund(claim, receipt),
+        }
+        claim.set_verdict(false);
     }
 
-    /// A further charge goes where new requests are counted, wherever the first one went.
+    /// A further charge also goes where new requests are counted, and a refund to whoever charged.
     fn adjust(&self, claim: &Claim, by: i64, charged: ChargeTime) {
-        let op = match (charged.store_time, &self.fallback) {
-            (Some(charged_at), _) if by < 0 => StoreOp::Refund { charged_at },
-            _ if by > 0 && !self.shared.store.client.is_down() => StoreOp::Debit,
-            (_, Some(fallback)) => return fallback.adjust(claim, by, charged),
-            (_, None) => return,
+        let is_local = match by {
+            ..0 => !matches!(charged.place, Place::Store(_)),
+            _ => self.shared.store.client.is_down(),
         };
-        let cost = Cost(by.unsigned_abs());
-        let reply = self.batchers.send(op, vec![Claim { cost, ..*claim }]);
-        let mut adjustments = locked(&self.shared.adjustments);
-        let is_done = |it: &mut PendingReply| !matches!(it.try_recv(), Err(TryRecvError::Empty));
-        while adjustments.pop_front_if(is_done).is_some() {}
-        adjustments.push_back(reply);
+        if let Some(fallback) = self.fallback.as_ref().filter(|_| is_local) {
+            fallback.adjust(claim, by, charged);
+        }
+        let mut claim = Claim {
+            cost: Cost(by.unsigned_abs()),
+            ..*claim
+        };
+        let op = match charged.place {
+            _ if by > 0 => StoreOp::Debit,
+            Place::Store(charged_at) => StoreOp::Refund { charged_at },
+            Place::Unsent => {
+                claim.cost = self.shared.backlog.cancel(&self.batchers, &claim);
+                StoreOp::Refund {
+                    charged_at: charged.at.utc_nanos / 1000,
+                }
+            }
+            // If the store never had the charge, this would take from other requests' costs.
+            Place::Local => return,
+        };
+        self.send_or_keep(op, claim);
         (self.shared.refusals).remove(self.stored[claim.rule].id, claim.caller);
     }
 
@@ -224,7 +289,11 @@ impl Backend for Redis {
             }
             let counters =
                 Vec::from_iter(claims.iter().map(|it| (&self.stored[it.rule], it.caller)));
-            self.shared.store.client.reset(&counters).await
+            self.shared
+                .store
+                .client
+                .reset(&counters, &self.local.clock)
+                .await
         }))
     }
 
@@ -233,13 +302,7 @@ impl Backend for Redis {
     }
 
     fn flush(&self) -> Reply<'_, ()> {
-        let adjustments = std::mem::take(&mut *locked(&self.shared.adjustments));
-        Reply::Pending(Box::pin(async move {
-            for reply in adjustments {
-                // After a failure there is nothing more to wait for.
-                let _ = reply.await;
-            }
-        }))
+        Reply::Pending(Box::pin(self.shared.backlog.flush()))
     }
 
     fn store_report(&self) -> Option<StoreReport> {

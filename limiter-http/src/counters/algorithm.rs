@@ -86,8 +86,8 @@ pub(super) trait Counting {
     fn export(&self, slot: Slot, now: Moment, charges: &mut Vec<Charge>);
 
     /// Makes the slot what these charges would have, had they all been admitted. A bucket keeps up
-    /// to `overdraft` more tokens of debt.
-    fn import(&self, slot: Slot, charges: &[Charge], overdraft: u32, now: Moment);
+    /// to `overdraft` tokens of debt, and gives the amount that it has no room for.
+    fn import(&self, slot: Slot, charges: &[Charge], overdraft: u32, now: Moment) -> u64;
 
     /// One request, in the units of [`Reading::used`].
     fn unit(&self) -> u64 {
@@ -136,9 +136,9 @@ impl Counting for Gcra {
         charges.push(Charge { age_ns: 0, amount });
     }
 
-    fn import(&self, slot: Slot, charges: &[Charge], overdraft: u32, now: Moment) {
+    fn import(&self, slot: Slot, charges: &[Charge], overdraft: u32, now: Moment) -> u64 {
         let most = max_debt(self.capacity(), self.unit(), overdraft);
-        import_debt(slot, charges, now, self.unit(), most);
+        import_debt(slot, charges, now, self.unit(), most)
     }
 
     fn unit(&self) -> u64 {
@@ -146,22 +146,31 @@ impl Counting for Gcra {
     }
 }
 
-/// After a limit is lowered a bucket may be overdrawn, but by no more than one refill makes up for,
-/// and the `overdraft` that its rule allows.
+/// After a limit is lowered a bucket is empty at worst, unless its rule allows an `overdraft`.
 pub(super) fn max_debt(capacity: Ticks, price: u64, overdraft: u32) -> Ticks {
     let overdraft = price.saturating_mul(overdraft.into());
-    Ticks((2 * capacity.0 - price).saturating_add(overdraft)).min(MAX_DEBT)
+    Ticks(capacity.0.saturating_add(overdraft)).min(MAX_DEBT)
 }
 
-pub(super) fn import_debt(slot: Slot, charges: &[Charge], now: Moment, price: u64, max: Ticks) {
+pub(super) fn import_debt(
+    slot: Slot,
+    charges: &[Charge],
+    now: Moment,
+    price: u64,
+    max: Ticks,
+) -> u64 {
     let ticks = |nanos: u64| u128::from(nanos) * u128::from(Ticks::from_nanos(1).0);
-    let (mut debt, mut age_ns) = (0_u128, 0_u64);
+    let (mut debt, mut whole, mut age_ns) = (0_u128, 0_u128, 0_u64);
     for charge in charges {
-        debt = debt.saturating_sub(ticks(age_ns.saturating_sub(charge.age_ns)));
-        debt += u128::from(charge.amount) * u128::from(price) / u128::from(Charge::ONE);
-        (debt, age_ns) = (debt.min(max.0.into()), charge.age_ns);
+        let refilled = ticks(age_ns.saturating_sub(charge.age_ns));
+        let added = u128::from(charge.amount) * u128::from(price) / u128::from(Charge::ONE);
+        whole = whole.saturating_sub(refilled) + added;
+        debt = (debt.saturating_sub(refilled) + added).min(max.0.into());
+        age_ns = charge.age_ns;
     }
     slot.set_clear_at(Ticks(
         now.ticks.0 + debt.saturating_sub(ticks(age_ns)) as u64,
     ));
+    let excess = (whole - debt) * u128::from(Charge::ONE) / u128::from(price);
+    excess.try_into().unwrap_or(u64::MAX)
 }

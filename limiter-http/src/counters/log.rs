@@ -122,7 +122,7 @@ impl Counting for Log {
         }
     }
 
-    fn import(&self, slot: Slot, charges: &[Charge], _: u32, now: Moment) {
+    fn import(&self, slot: Slot, charges: &[Charge], _: u32, now: Moment) -> u64 {
         let (ring, mut end, mut leaves) = (Ring::of(slot), 0, Ticks(0));
         let length_ns = self.length.to_duration().as_nanos() as u64;
         for charge in charges.iter().filter(|it| it.age_ns < length_ns) {
@@ -136,6 +136,7 @@ impl Counting for Log {
         ring.first.store(end.saturating_sub(self.limit), Relaxed);
         ring.end.store(end, Relaxed);
         slot.set_clear_at(leaves);
+        0
     }
 
     fn refund(&self, slot: Slot, charged_at: Moment, now: Moment, cost: Cost) {

@@ -21,11 +21,14 @@ mod usage;
 mod window;
 
 use std::io;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use algorithm::Counting;
 pub use algorithm::{Quota, Reading};
+use foldhash::HashMap;
 use limiter_common::gcra::{Gcra, Ticks};
 use limiter_common::rate::Cost;
 use limiter_policy::http::Algorithm;
@@ -33,10 +36,14 @@ use log::Log;
 use queue::Queue;
 use serde::{Deserialize, Serialize};
 use table::{SetRead, Slot, Table, WAYS};
+use usage::Excess;
 pub(crate) use usage::Usage;
 use window::Window;
 
-use crate::{Caller, Claim, Moment};
+use crate::{Caller, Claim, Moment, locked};
+
+/// For this long after a reset, a request from before it is refunded nothing.
+pub(crate) const RESET_KEPT_FOR: Duration = Duration::from_secs(86_400);
 
 /// A limit for each caller: the part of a rule that counts, usable by itself.
 pub struct Counters {
@@ -50,6 +57,11 @@ pub struct Counters {
     /// Whether the table has ever held a caller.
     is_used: AtomicBool,
     crowded_out: AtomicU64,
+    /// By set and tag.
+    excesses: Mutex<HashMap<(usize, u32), Excess>>,
+    /// When each caller was last reset, and the latest of those times.
+    resets: Mutex<HashMap<Caller, Ticks>>,
+    last_reset: AtomicU64,
 }
 
 enum Method {
@@ -93,6 +105,9 @@ impl Counters {
             seed: [getrandom::u64()?, getrandom::u64()?, getrandom::u64()?].map(AtomicU64::new),
             is_used: AtomicBool::new(false),
             crowded_out: AtomicU64::new(0),
+            excesses: Mutex::default(),
+            resets: Mutex::default(),
+            last_reset: AtomicU64::new(0),
         })
     }
 
@@ -237,8 +252,13 @@ impl Counters {
         }
     }
 
-    /// Gives back what [`Counters::charge`] took at `charged_at`.
+    /// Gives back what [`Counters::charge`] took at `charged_at`, unless a reset has since.
     pub fn refund(&self, caller: Caller, cost: Cost, charged_at: Moment, now: Moment) {
+        if charged_at.ticks.0 < self.last_reset.load(Relaxed)
+            && locked(&self.resets).get(&caller) > Some(&charged_at.ticks)
+        {
+            return;
+        }
         let hash = self.hash(caller.bits());
         loop {
             let set = self.table.read_set(hash);
@@ -254,7 +274,22 @@ impl Counters {
         }
     }
 
-    /// Drops all that is kept of the caller.
+    pub(crate) fn take_over_resets(&self, earlier: &Self) {
+        locked(&self.resets).clone_from(&locked(&earlier.resets));
+        self.last_reset
+            .store(earlier.last_reset.load(Relaxed), Relaxed);
+    }
+
+    /// Forgets the caller, and what its requests in flight were charged.
+    pub(crate) fn reset(&self, caller: Caller, now: Moment) {
+        let mut resets = locked(&self.resets);
+        resets.retain(|_, at| now.ticks.after(*at).to_duration() < RESET_KEPT_FOR);
+        resets.insert(caller, now.ticks);
+        self.last_reset.fetch_max(now.ticks.0, Relaxed);
+        self.forget(caller);
+    }
+
+    /// Drops all that the caller has used.
     pub(crate) fn forget(&self, caller: Caller) {
         let hash = self.hash(caller.bits());
         while let set = self.table.read_set(hash)

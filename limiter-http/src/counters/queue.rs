@@ -37,10 +37,10 @@ impl Counting for Queue {
         self.gcra.export(slot, now, charges);
     }
 
-    fn import(&self, slot: Slot, charges: &[Charge], overdraft: u32, now: Moment) {
+    fn import(&self, slot: Slot, charges: &[Charge], overdraft: u32, now: Moment) -> u64 {
         let capacity = Ticks(self.gcra.capacity().0 + self.credit.0);
         let most = max_debt(capacity, self.unit(), overdraft);
-        import_debt(slot, charges, now, self.unit(), most);
+        import_debt(slot, charges, now, self.unit(), most)
     }
 
     fn unit(&self) -> u64 {

@@ -176,7 +176,7 @@ impl Counting for Window {
         charges.extend(held.map(|(age, count)| Charge::new(age, count)));
     }
 
-    fn import(&self, slot: Slot, charges: &[Charge], _: u32, now: Moment) {
+    fn import(&self, slot: Slot, charges: &[Charge], _: u32, now: Moment) -> u64 {
         let (mut counts, _) = self.counts(None, now);
         for charge in charges {
             let number = (self.periods).number_at(now.utc_nanos.saturating_sub(charge.age_ns));
@@ -192,6 +192,7 @@ impl Counting for Window {
             0 => slot.set_clear_at(Ticks(0)),
             _ => self.charge(slot, false, now, Cost(0)),
         }
+        0
     }
 
     fn refund(&self, slot: Slot, charged_at: Moment, _: Moment, cost: Cost) {

@@ -17,7 +17,8 @@ use std::{fmt, io};
 pub(crate) use decision::longest_refusal;
 pub use decision::{Claim, Decision, Listing, Verdict};
 pub use keys::KeyFault;
-use keys::Verifier;
+use keys::{TYPED_SEPARATOR, Verifier};
+use limiter_policy::http::KeySource;
 use limiter_policy::{Access, AddressSet, Lists, Mode, Policy};
 use patterns::Patterns;
 pub use rule::Rule;
@@ -205,6 +206,29 @@ impl Engine {
         self.claim(&self.subject(request), decision);
         memory::charge(&self.rules, &mut decision.claims, now);
         self.count(&self.rules, decision);
+    }
+
+    /// Each rule's bucket for what an operator has typed. A JWT stands for its claims under the rules
+    /// that count by claims, and for nobody there unless it verifies.
+    pub fn callers_named(&self, text: &str) -> Vec<Option<Caller>> {
+        let word = text.split_whitespace().last().unwrap_or_default();
+        let is_token = word.starts_with("eyJ") && word.matches('.').count() == 2;
+        let token =
+            (self.verifier.as_ref().filter(|_| is_token)).and_then(|it| it.verify(word.as_bytes()));
+        let claim = |source: &KeySource| match source {
+            KeySource::Jwt(name) => str::from_utf8(token.as_ref()?.claim(name).next()?).ok(),
+            _ => None,
+        };
+        let named = |rule: &Rule| match &rule.spec().key {
+            Some(key) if is_token && key.sources.iter().any(KeySource::is_claim) => {
+                let parts = Option::<Vec<_>>::from_iter(key.sources.iter().map(claim))?;
+                rule.keys
+                    .as_ref()?
+                    .caller_named(&parts.join(TYPED_SEPARATOR), |_| None)
+            }
+            _ => rule.caller_named(text),
+        };
+        self.rules.iter().map(named).collect()
     }
 
     #[inline]

@@ -135,6 +135,7 @@ impl Rule {
                 if let Some(usage) = earlier.and_then(|it| it.counters.export(now)) {
                     counters.import(&usage, now).map_err(io::Error::other)?;
                 }
+                earlier.inspect(|it| counters.take_over_resets(&it.counters));
                 Arc::new(counters)
             }
         };

@@ -36,7 +36,7 @@ const OPS_WORTH_A_BATCHER: u64 = 100;
 const CALLS_WORTH_CONNECTING: u64 = 100;
 
 pub(crate) struct Batchers {
-    exchange: Arc<Exchange>,
+    pub(super) exchange: Arc<Exchange>,
     stores_runtime: Handle,
     by_runtime: ArcSwap<HashMap<runtime::Id, mpsc::UnboundedSender<Queued>>>,
 }

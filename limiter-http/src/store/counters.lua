@@ -27,16 +27,20 @@ if now == 0 then now = real_now end
 -- By how much a challenge's passes, or settled costs, may overdraw the current claim's bucket.
 local overdraft = 0
 
--- After a limit is lowered a bucket may be overdrawn, but by no more than one refill makes up for.
+-- After a limit is lowered a bucket is empty at worst, unless its rule allows an overdraft.
 local function max_debt(capacity, price, overdraft)
-  return min(2 * capacity - 1 + overdraft, MAX_DEBT_TIME / price)
+  return min(capacity + overdraft, MAX_DEBT_TIME / price)
 end
+
+-- A longer value has a third number: the usage that did not fit when it was carried into the bucket.
+local BUCKET_BYTES = 16 + TRAILER_BYTES
 
 -- The debt is in tokens and kept apart from its time, so that doubles hold whole tokens exactly.
 local function bucket(value, cost, capacity, price, charged_at)
   local debt, since = 0, now
   if value then
     debt, since = unpack_from('<dd', value)
+    if #value > BUCKET_BYTES then debt = max(debt, min(debt + unpack_from('<d', value, 17), capacity)) end
     if debt > capacity then debt = min(debt, max_debt(capacity, price, overdraft)) end
     if now > since then
       debt, since = debt - (now - since) / price, now
@@ -170,14 +174,16 @@ local function conversions()
     return charges
   end
 
-  -- Gives the value, and how long it matters.
-  local function import(charges, algorithm, limit, time)
+  -- Gives the value, and how long it matters. Only a bucket's own debt overdraws another bucket.
+  local function import(charges, algorithm, limit, time, is_debt)
     if algorithm == BUCKET then
-      local debt, since, most = 0, now, max_debt(limit, time, overdraft)
+      local debt, whole, since, most = 0, 0, now, max_debt(limit, time, is_debt and overdraft or 0)
       for _, charge in ipairs(charges) do
-        debt, since = min(max(debt - max(charge[1] - since, 0) / time, 0) + charge[2], most), charge[1]
+        local refilled = max(charge[1] - since, 0) / time
+        debt, whole = min(max(debt - refilled, 0) + charge[2], most), max(whole - refilled, 0) + charge[2]
+        since = charge[1]
       end
-      return pack('<dd', debt, since), debt * time
+      return pack('<dd', debt, since) .. (whole > debt and pack('<d', whole - debt) or ''), debt * time
     elseif algorithm == SLIDING_LOG then
       local entries = {}
       for index, charge in ipairs(charges) do
@@ -268,10 +274,12 @@ while at <= length do
     elseif value then
       if not export then export, import = conversions() end
       local charges = export(value, old_algorithm, old_time, algorithm == BUCKET and time or math.huge)
-      value, lifetimes[key] = import(charges, algorithm, limit, time)
+      value, lifetimes[key] = import(charges, algorithm, limit, time, old_algorithm == BUCKET and #value <= BUCKET_BYTES)
     end
     values[key], terms_of[key] = value or false, terms
   end
+  -- reset.lua has already given back what was charged before it.
+  local is_void = cost < 0 and charged_at < tonumber(call('GET', KEYS[key] .. ':reset') or 0)
   local wait, used, renews, changed, lifetime = count(value, cost, limit, time, charged_at, algorithm == SLIDING_WINDOW)
   if cost == 0 then wait = never and NEVER or 0 end -- What is free fits even a caller who is over the limit.
   replies = replies + 1
@@ -284,7 +292,7 @@ while at <= length do
   -- The enforced claims are all charged or none is, and the observed ones only if every claim fits.
   if wait ~= 0 then
     all_fit, enforced_fit = false, enforced_fit and enforces == 0
-  elseif changed and cost ~= 0 and op ~= READ then
+  elseif changed and cost ~= 0 and op ~= READ and not is_void then
     if is_last == 1 and all_fit and items == 0 then
       values[key], lifetimes[key] = changed, lifetime
     else

@@ -2,6 +2,7 @@
 //!
 //! One thread maintains the connection, and serves rooms, tables and any runtime with no batcher.
 
+mod backlog;
 mod batcher;
 mod client;
 mod connection;
@@ -17,6 +18,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use backlog::{Backlog, Expiry};
 pub(crate) use batcher::Batchers;
 pub(crate) use client::StoreClient;
 pub use connection::StoreSettings;

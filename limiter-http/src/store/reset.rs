@@ -12,7 +12,8 @@ use tokio::time::{Instant, sleep};
 
 use super::shards::shard_of;
 use super::{BACKGROUND_TIMEOUT, StoreClient, StoredRule, Unavailable};
-use crate::Caller;
+use crate::counters::RESET_KEPT_FOR;
+use crate::{Caller, Clock};
 
 static DELETE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("reset.lua")));
 static STAMP: LazyLock<Script> = LazyLock::new(|| {
@@ -24,7 +25,16 @@ static STAMP: LazyLock<Script> = LazyLock::new(|| {
 const POLL_EVERY: Duration = Duration::from_millis(500);
 
 impl StoreClient {
-    pub async fn reset(&self, counters: &[(&StoredRule, Caller)]) -> Result<(), Unavailable> {
+    pub async fn reset(
+        &self,
+        counters: &[(&StoredRule, Caller)],
+        clock: &Clock,
+    ) -> Result<(), Unavailable> {
+        let time = if clock.is_manual() {
+            clock.now().utc_nanos / 1000
+        } else {
+            0
+        };
         let shards = self.shards().await?;
         for &(rule, caller) in counters {
             // On a Cluster, an old counter that stayed in the home slot would be copied again.
@@ -34,6 +44,7 @@ impl StoreClient {
                 rule.write_key(shard, caller, &mut key);
                 let mut call = DELETE.key(key);
                 call.key(shard.key("upgrade"));
+                call.arg(time).arg(RESET_KEPT_FOR.as_secs());
                 (self.call::<()>(&call, Instant::now() + BACKGROUND_TIMEOUT)).await?;
             }
         }

@@ -14,7 +14,7 @@
 //!
 //! An adjustment's cost is signed: below zero it is given back.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use bytes::{Buf, BufMut};
 use foldhash::HashMap;
@@ -41,7 +41,7 @@ const TERMS_BYTES: usize = 45;
 pub(crate) struct StoredRule {
     /// A digest of the name and the numbers. Version 0.1 put its top half in the keys.
     pub id: u64,
-    key_start: String,
+    pub(super) key_start: Arc<str>,
     pub breadth: Breadth,
     algorithm: u8,
     /// A caller can make up any number of its keys.
@@ -125,7 +125,7 @@ impl StoredRule {
         Self {
             id,
             is_forgeable: rule.forgeable_sources().next().is_some(),
-            key_start: format!("{name}:{:08x}:", per >> 32),
+            key_start: format!("{name}:{:08x}:", per >> 32).into(),
             breadth: match rule.per {
                 _ if rule.key.is_some() => Breadth::Key,
                 Per::Address(_) => Breadth::Address,

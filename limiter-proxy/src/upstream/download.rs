@@ -4,7 +4,6 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
@@ -13,18 +12,16 @@ use limiter_http::{InFlight, Settlement};
 
 use super::conn::UpstreamConn;
 use super::pool::Upstream;
+use crate::abandoned::CostWait;
 use crate::activity::Streaming;
 use crate::error::ProxyError;
-
-/// How long a response is read for its cost after its client has left.
-const MAX_WAIT_FOR_COST: Duration = Duration::from_secs(60);
 
 /// Drives the upstream connection, and returns it to the pool when dropped.
 pub struct Download {
     pub body: Option<Incoming>,
     /// The response has announced its cost as a trailer, which has not come yet. The upstream
     /// works until then even if the client leaves, so the request stays in flight.
-    pub unsettled: Option<(Settlement, Option<InFlight>)>,
+    pub unsettled: Option<(Settlement, Option<InFlight>, Rc<CostWait>)>,
     pub conn: Option<Box<UpstreamConn>>,
     pub upstream: Rc<Upstream>,
     pub streaming: Streaming,
@@ -77,7 +74,7 @@ impl Download {
 
 impl Drop for Download {
     fn drop(&mut self) {
-        if let Some((settlement, in_flight)) = self.unsettled.take()
+        if let Some((settlement, in_flight, wait)) = self.unsettled.take()
             && !self.is_end_stream()
         {
             let rest = Self {
@@ -88,9 +85,7 @@ impl Drop for Download {
                 streaming: self.streaming.clone(),
                 is_success: self.is_success,
             };
-            tokio::task::spawn_local(async {
-                tokio::time::timeout(MAX_WAIT_FOR_COST, rest.read_cost(settlement, in_flight)).await
-            });
+            wait.go_on(rest.read_cost(settlement, in_flight));
         }
         match self.conn.take() {
             Some(mut conn) if self.is_success && conn.progress.is_sending() => {

@@ -15,7 +15,7 @@ use limiter_http::{Limiter, Origin, Settlement};
 use limiter_tests::{Outcome, Redis, eventually, installed};
 
 use crate::rig::{Rig, Way, block_on, each_way};
-use crate::store::{ALGORITHMS, PATIENT, each_kind, store, until_in_use};
+use crate::store::{ALGORITHMS, PATIENT, each_kind, report, store, until_in_use};
 
 const CLIENT: [u8; 4] = [127, 0, 0, 1];
 
@@ -35,12 +35,14 @@ pub fn budget(algorithm: &str, keys: &str) -> String {
 /// Waits until the client has used this much of the last rule, a [`budget`].
 #[track_caller]
 pub fn until_used(limiter: &Limiter, used: u64) {
-    eventually(&format!("{used} are used"), || {
-        let pipeline = limiter.owned_pipeline();
-        let claim = block_on(pipeline.read(CLIENT.into())).pop().unwrap();
-        let counters = pipeline.engine().rules()[claim.rule].counters();
-        counters.quota(&claim.reading, Cost(0)).remaining == 10_000 - used
-    });
+    eventually(&format!("{used} are used"), || used_now(limiter) == used);
+}
+
+fn used_now(limiter: &Limiter) -> u64 {
+    let pipeline = limiter.owned_pipeline();
+    let claim = block_on(pipeline.read(CLIENT.into())).pop().unwrap();
+    let counters = pipeline.engine().rules()[claim.rule].counters();
+    10_000 - counters.quota(&claim.reading, Cost(0)).remaining
 }
 
 struct Frames(VecDeque<Frame<Bytes>>);
@@ -173,8 +175,88 @@ fn a_cost_reaches_a_store_that_came_back_after_its_request_arrived() {
     redis.restart();
     until_in_use(&rig);
     settlement.unwrap().settle(510);
-    // The 10 on arrival were counted on this host alone.
-    until_used(&rig.limiter, 500);
+    // The 10 on arrival may have been sent before the store was known to be down.
+    eventually("the store has it", || {
+        (500..=510).contains(&used_now(&rig.limiter))
+    });
+}
+
+#[test]
+fn costs_that_a_stalled_store_was_never_sent_reach_it_once() {
+    for algorithm in ALGORITHMS {
+        let Some(redis) = Redis::start("") else {
+            return;
+        };
+        let rig = Rig::new(
+            Way::Layer,
+            &(store(&redis.url(), "deadline = '1s'") + &budget(algorithm, "")),
+        );
+        until_in_use(&rig);
+        let ask = |headers| {
+            block_on(exchange(&rig.limiter, 200, headers, None))
+                .1
+                .unwrap()
+        };
+        let earlier = [(); 2].map(|()| ask(HeaderMap::new()));
+        until_used(&rig.limiter, 20);
+        redis.signal("STOP");
+        eventually("it is down", || report(&rig.limiter).fault.is_some());
+        earlier[0].settle(1000);
+        earlier[1].settle(4);
+        let later = ["300", "2", "50"].map(|cost| ask(used(cost)));
+        redis.signal("CONT");
+        until_in_use(&rig);
+        until_used(&rig.limiter, 1356);
+        later[2].settle(20);
+        block_on(rig.limiter.flush());
+        assert_eq!(used_now(&rig.limiter), 1326, "{algorithm}");
+    }
+}
+
+#[test]
+fn a_cost_that_expired_during_an_outage_is_not_sent() {
+    for algorithm in ALGORITHMS {
+        let Some(mut redis) = Redis::start("") else {
+            return;
+        };
+        redis.stop();
+        let rig = Rig::new(
+            Way::Layer,
+            &(store(&redis.url(), PATIENT) + &budget(algorithm, "")),
+        );
+        for cost in ["9000", "70"] {
+            rig.advance_ms(2 * 86_400_000);
+            block_on(exchange(&rig.limiter, 200, used(cost), None));
+        }
+        redis.restart();
+        until_in_use(&rig);
+        block_on(rig.limiter.flush());
+        assert_eq!(used_now(&rig.limiter), 70, "{algorithm}");
+    }
+}
+
+#[test]
+fn a_request_from_before_a_reset_is_refunded_nothing() {
+    let redis = Redis::start("");
+    for algorithm in ALGORITHMS {
+        let keys = format!("{PATIENT}, namespace = '{algorithm}'");
+        let shared = redis.as_ref().map(|it| store(&it.url(), &keys));
+        for shared in shared.into_iter().chain([String::new()]) {
+            let rig = Rig::new(Way::Layer, &(shared + &budget(algorithm, "")));
+            let ask = || {
+                block_on(exchange(&rig.limiter, 200, HeaderMap::new(), None))
+                    .1
+                    .unwrap()
+            };
+            let (before, pipeline) = (ask(), rig.limiter.owned_pipeline());
+            rig.advance_ms(1);
+            block_on(pipeline.reset(&block_on(pipeline.read(CLIENT.into())))).unwrap();
+            ask().settle(7);
+            before.settle(0);
+            block_on(rig.limiter.flush());
+            assert_eq!(used_now(&rig.limiter), 7, "{algorithm}");
+        }
+    }
 }
 
 #[test]

@@ -79,12 +79,32 @@ fn lowering_a_limit_and_raising_it_again_forgives_nothing() {
 }
 
 #[test]
-fn a_much_lower_limit_locks_nobody_out_for_longer_than_it_takes_to_refill() {
+fn a_much_lower_limit_leaves_a_bucket_empty_and_not_in_debt() {
     each_way(&daily("bucket", 50, ""), |rig| {
         assert_eq!(rig.admits(50, "GET /", &[]), 50);
         rig.reload(&daily("bucket", 2, ""));
-        assert_eq!(rig.ask("GET /", &[]).header("retry-after"), "86400");
+        assert_eq!(rig.ask("GET /", &[]).header("retry-after"), "43200");
     });
+}
+
+#[test]
+fn adding_a_small_burst_and_taking_it_away_again_keeps_the_month() {
+    for keys in ["", "cost_header = 'x-used'"] {
+        let monthly = format!("[[http]]\nname = 'r'\nrate = '100/month'\n{keys}\n");
+        each_way(&monthly, |rig| {
+            assert_eq!(rig.admits(30, "GET /", &[]), 30);
+            rig.reload(&format!("{monthly}burst = 2"));
+            // The time of one token.
+            assert_eq!(rig.ask("GET /", &[]).header("retry-after"), "26298");
+            rig.reload(&monthly);
+            let quota = rig.ask("GET /", &[]).header("ratelimit");
+            assert!(quota.contains("r=69;"), "{quota}");
+            rig.reload(&format!("{monthly}burst = 3"));
+            assert_eq!(rig.admits(1, "GET /", &[]), 0);
+            rig.advance_ms(26_298_000);
+            assert_eq!(rig.admits(2, "GET /", &[]), 1);
+        });
+    }
 }
 
 #[test]
@@ -131,7 +151,7 @@ fn usage_saved_in_the_first_format_is_restored() {
     // Four requests from 127.0.0.1.
     let saved = b"\x00\x01\x01r\x07address\x80\x80\x80\xdf\x83\xdb\xc5\xfd\x17\xe2\xeb\x9f\xf8\xcc\xac\x8b\xc3\x30\
         \xb1\xf3\xaa\xe1\x9e\x9b\xfe\xb8\xb0\x01\xd4\x90\x99\xd2\xe3\xa6\xd3\xbf\x3c\
-        \xa0\x8d\x06\x0e\xd4\xbb\x03\xf6\xa7\xfc\x87\x05\x01\x00\x80\x80\x80\x02";
+        \xa0\x8d\x06\x0f\xd4\xbb\x03\xf6\xa7\xfc\x87\x05\x01\x00\x80\x80\x80\x02\x01";
     rig.limiter.restore_usage(saved).unwrap();
     assert_eq!(rig.admits(9, "GET /", &[]), 5);
 }

@@ -93,10 +93,15 @@ impl Inspector<'_> {
     async fn find(&self, caller: &TypedCaller) -> Result<Vec<Claim>> {
         let text = &caller.text;
         let rules = self.pipeline.engine().rules();
-        let claim = |(position, rule): (usize, &Rule)| {
-            Some(self.pipeline.claim(position, rule.caller_named(text)?))
-        };
-        let mut claims = Vec::from_iter(rules.iter().enumerate().filter_map(claim));
+        let callers = self
+            .pipeline
+            .engine()
+            .callers_named(text)
+            .into_iter()
+            .enumerate();
+        let claim =
+            |(position, caller): (_, Option<_>)| Some(self.pipeline.claim(position, caller?));
+        let mut claims = Vec::from_iter(callers.filter_map(claim));
         self.read(&mut claims).await?;
         if text.parse::<IpAddr>().is_ok() {
             return Ok(claims);
@@ -115,21 +120,28 @@ impl Inspector<'_> {
             claims.retain(is_known);
         }
         let is_plausible = |claim: &Claim| {
-            let rule = self.rule(claim);
-            caller.is_key
-                || is_known(claim)
-                || !rule.spec().matching.keys.is_empty()
-                || !self.customers.are_counted_per(&rule.spec().counted_per())
+            let rule = self.rule(claim).spec();
+            let is_listed = rule
+                .key
+                .iter()
+                .flat_map(|it| &it.sources)
+                .any(|it| rule.is_always_listed(it));
+            caller.is_key || is_known(claim) || is_listed || self.customers.is_empty()
         };
         let is_combined = |rule| self.customers.is_combined(rule, text);
-        ensure!(
-            claims.iter().any(is_plausible) || (0..rules.len()).any(is_combined),
-            hint!(
-                "this is no address, no customer's name, and no key that a rule is counting",
-                "check its spelling; `limiter usage` lists the customers"
-            )
-        );
-        Ok(claims)
+        if claims.iter().any(is_plausible) || (0..rules.len()).any(is_combined) {
+            return Ok(claims);
+        }
+        if let Some(name) = self.customers.spelt_like(text).map(quoted) {
+            bail!(hint!(
+                "no customer has this name, but one is named {name}",
+                "type it in that case"
+            ));
+        }
+        bail!(hint!(
+            "this is no address, no customer's name, no JWT that verifies, and no key that a rule is counting",
+            "check its spelling; `limiter usage` lists the customers, and `--key -` takes an unused key"
+        ))
     }
 
     async fn state(&self, claims: &[Claim]) -> CallerState {

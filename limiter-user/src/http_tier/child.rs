@@ -95,7 +95,9 @@ impl Tier {
                 let policy = Policy::parse(&policy, Path::new("the policy"))?;
                 let lists = Lists::from_bytes(&lists)?;
                 self.limiter.reload(&policy, &lists)?;
-                self.customers = Customers::new(&self.limiter.engine(), &lists);
+                let customers = Customers::new(&self.limiter.engine(), &lists);
+                customers.warn_of_renames(&self.customers);
+                self.customers = customers;
                 if let Err(error) = self.limiter.restore_rooms(&rooms) {
                     tracing::error!("the rooms start empty, since {error}");
                 }

@@ -6,14 +6,16 @@ use std::sync::{Arc, OnceLock};
 
 use limiter_http::internal::Caller;
 use limiter_http::{Engine, Rule};
+use limiter_policy::text::quoted;
 use limiter_policy::{KeyList, Lists};
+
+/// One reload logs no more renamed customers than this.
+const MAX_LOGGED_RENAMES: usize = 20;
 
 /// Its indexes are built when first used, so that a reload does not wait for them.
 #[derive(Default)]
 pub(super) struct Customers {
     lists: Vec<CountedList>,
-    /// The `per` of the rules that count them.
-    pers: BTreeSet<String>,
     /// The positions of the rules with an array for `per`, each with a list that one part is in.
     combined: Vec<(usize, Arc<KeyList>)>,
     /// Each name's positions in `lists`.
@@ -29,7 +31,7 @@ struct CountedList {
 
 impl Customers {
     pub fn new(engine: &Engine, lists: &Lists) -> Self {
-        let (mut counted, mut pers, mut combined) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
+        let (mut counted, mut combined) = (BTreeMap::new(), Vec::new());
         for (position, rule) in engine.rules().iter().map(Rule::spec).enumerate() {
             let Some(key) = &rule.key else {
                 continue;
@@ -52,12 +54,10 @@ impl Customers {
                     rules: Vec::new(),
                 });
                 list.rules.push(position);
-                pers.insert(rule.counted_per());
             }
         }
         Self {
             lists: counted.into_values().collect(),
-            pers,
             combined,
             ..Self::default()
         }
@@ -68,8 +68,39 @@ impl Customers {
         (self.combined.iter()).any(|(position, keys)| *position == rule && keys.has_customer(name))
     }
 
-    pub fn are_counted_per(&self, per: &str) -> bool {
-        self.pers.contains(per)
+    fn key_lists(&self) -> impl Iterator<Item = &KeyList> {
+        let combined = self.combined.iter().map(|(_, keys)| &**keys);
+        self.lists.iter().map(|list| &*list.keys).chain(combined)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.key_lists().next().is_none()
+    }
+
+    /// A name that differs from this one only in case.
+    pub fn spelt_like(&self, text: &str) -> Option<&str> {
+        let (text, mut names) = (
+            text.to_lowercase(),
+            self.key_lists().flat_map(KeyList::customers),
+        );
+        names.find(|name| name.to_lowercase() == text)
+    }
+
+    /// Counters go by name, so a customer with a new name starts from zero.
+    pub fn warn_of_renames(&self, earlier: &Self) {
+        let since = |old| self.key_lists().flat_map(move |new| new.renamed_since(old));
+        let mut renamed = BTreeSet::from_iter(earlier.key_lists().flat_map(since));
+        let has = |all: &Self, name| all.name(Caller::of_customer(name)).is_some();
+        renamed.retain(|&(old, new)| !has(self, old) && !has(earlier, new));
+        for (old, new) in renamed.iter().take(MAX_LOGGED_RENAMES) {
+            let (old, new) = (quoted(old), quoted(new));
+            tracing::warn!(
+                "the customer {old} is now {new}, whose usage starts from zero: it is counted by name, and comes back with the old one"
+            );
+        }
+        if let more @ 1.. = renamed.len().saturating_sub(MAX_LOGGED_RENAMES) {
+            tracing::warn!("{more} more customers have new names, and start from zero");
+        }
     }
 
     pub fn has_rule(&self, rule: usize) -> bool {
@@ -78,7 +109,7 @@ impl Customers {
 
     pub fn name(&self, caller: Caller) -> Option<&str> {
         let by_caller = self.by_caller.get_or_init(|| {
-            let names = self.lists.iter().flat_map(|list| list.keys.customers());
+            let names = self.key_lists().flat_map(KeyList::customers);
             HashMap::from_iter(names.map(|name| (Caller::of_customer(name), name.into())))
         });
         by_caller.get(&caller).map(|name| &**name)

@@ -282,3 +282,41 @@ fn a_keys_requests_in_flight_are_explained_beside_its_customer() {
         explained.contains("is being refused by `exports`")
     });
 }
+
+#[test]
+fn a_mistyped_name_a_token_a_folded_key_and_a_new_name_are_told_apart() {
+    let folder = TempDir::new().unwrap();
+    let [keys, secret] = ["keys", "secret"].map(|name| folder.path().join(name));
+    fs::write(&keys, "sk-one ada\n").unwrap();
+    fs::write(&secret, "first\n").unwrap();
+    let host = Host::start(&format!(
+        "lists.paid.key_files = [{keys:?}]\njwt.key_file = {secret:?}\nhttp = [
+        {{ name = 'paid', per = 'header:key', keys = {{ 'header:key' = '@paid' }}, rate = '9/month' }},
+        {{ name = 'user', per = 'jwt:sub', without_key = 'skip', rate = '1/day', burst = 1 }},
+        {{ name = 'login', per = 'header:user', without_key = 'skip', fold_case = true, rate = '1/day', burst = 1 }}]"
+    ));
+    for command in ["explain", "reset"] {
+        let said = |name| host.command(command).arg(name).fails_with(1);
+        assert!(said("Ada").contains("no customer has this name, but one is named `ada`"));
+        assert!(said("adb").contains("no customer's name"));
+    }
+
+    let token = limiter_tests::jwt("first", &json!({ "sub": "ann" }));
+    assert_eq!(
+        admitted(&host, 2, &format!("Authorization: Bearer {token}")),
+        1
+    );
+    let said = with_input(&host, "explain --key -", &format!("Bearer {token}\n")).succeeds();
+    assert!(said.contains("is being refused by `user`"), "{said}");
+
+    assert_eq!(admitted(&host, 2, "User: Bob"), 1);
+    let caller = host.json("explain BOB")["caller"].to_string();
+    eventually("the log has its digits", || {
+        admitted(&host, 1, "User: Bob") == 0 && host.refusal_log().contains(&caller)
+    });
+
+    fs::write(&keys, "sk-one lovelace\n").unwrap();
+    eventually("the log warns", || {
+        host.daemon().log().contains("`ada` is now `lovelace`")
+    });
+}

@@ -33,6 +33,7 @@ pub(super) struct Values {
     found: Vec<Vec<u8>>,
     bytes: usize,
     may_be_latin_1: bool,
+    may_be_windows_1252: bool,
 }
 
 impl Field {
@@ -184,6 +185,7 @@ impl Values {
             match name.trim_matches([' ', '\t', '=', '"']) {
                 "utf-8" | "utf8" | "us-ascii" => {}
                 "iso-8859-1" | "latin1" => self.may_be_latin_1 = true,
+                "windows-1252" | "cp1252" => self.may_be_windows_1252 = true,
                 _ => return Err(KeyFault::Unsupported),
             }
         }
@@ -191,7 +193,17 @@ impl Values {
     }
 
     fn finish(mut self) -> Result<Vec<Vec<u8>>, KeyFault> {
-        if self.may_be_latin_1 {
+        // Only in these bytes does it differ from Latin-1.
+        if self.may_be_windows_1252
+            && self
+                .found
+                .iter()
+                .flatten()
+                .any(|it| (0x80..0xa0).contains(it))
+        {
+            return Err(KeyFault::Unsupported);
+        }
+        if self.may_be_latin_1 || self.may_be_windows_1252 {
             let decoded = |it: &Vec<u8>| String::from_iter(it.iter().copied().map(char::from));
             let others = Vec::from_iter(self.found.iter().map(decoded));
             self.found.extend(others.into_iter().map(Vec::from));

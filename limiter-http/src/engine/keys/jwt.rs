@@ -105,7 +105,8 @@ impl Verifier {
         })
     }
 
-    fn verify(&self, text: &[u8]) -> Option<Token> {
+    /// It may have expired.
+    pub fn verify(&self, text: &[u8]) -> Option<Token> {
         let all = self.keys.verify(text)?;
         let is_among = |name, allowed: &[String]| {
             allowed.is_empty() || values(&all, name).iter().any(|it| allowed.contains(it))

@@ -26,7 +26,7 @@ use super::subject::Subject;
 use crate::{Caller, Claim, Cost, RequestView};
 
 /// Stands between the parts of a key that is typed.
-const TYPED_SEPARATOR: &str = " + ";
+pub(super) const TYPED_SEPARATOR: &str = " + ";
 
 /// A rule's `per`, `keys` and `except_keys`.
 pub(super) struct RuleKeys {

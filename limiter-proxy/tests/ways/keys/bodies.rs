@@ -46,6 +46,7 @@ fn parts(head: &str, value: &str) -> String {
 #[test]
 fn every_spelling_that_an_application_reads_is_one_account() {
     let named = "name=\"user[name]\"";
+    let windows = format!("{FORM}; charset=windows-1252");
     let latin_1 = format!("{FORM}; charset=ISO-8859-1");
     let quoted = "Content-Type: Multipart/Form-Data; charset=utf-8; boundary=\"B\"";
     let requests: &[(&str, &str, &str)] = &[
@@ -61,6 +62,7 @@ fn every_spelling_that_an_application_reads_is_one_account() {
         ("", FORM, "user[name][]=admin"),
         ("", FORM, "User.Name%00x=admin"),
         ("", &latin_1, "user[name]=%A0%AAdmin"),
+        ("", &windows, "user[name]=admin"),
         ("", "X-No-Type: 1", "user[name]=admin"),
         ("?user[name]=admin", FORM, "user[name]=decoy"),
         ("?user[name]=admin", FORM, ""),
@@ -109,6 +111,11 @@ fn a_body_that_cannot_be_read_for_certain_is_refused_and_charges_nothing() {
     let requests: &[(&[&str], &str, u16)] = &[
         (&[FORM], &format!("x={}&user=admin", "x".repeat(8000)), 413),
         (&[FORM, "Content-Encoding: gzip"], "user=decoy", 415),
+        (
+            &[&format!("{FORM}; charset=windows-1252")],
+            "user=%8Aa",
+            415,
+        ),
         (&[&format!("{FORM}; charset=utf-7")], "user=+AGE-dmin", 415),
         (&[&format!("{FORM}; charset*=''utf-7")], "user=a", 415),
         (&["Content-Type: text/xml"], "<user>admin</user>", 415),

@@ -1,7 +1,8 @@
 //! `concurrent` and `cost_header` over streams and WebSockets.
 
 use std::io::Read;
-use std::net::Shutdown;
+use std::net::{Shutdown, TcpStream};
+use std::thread;
 
 use limiter_tests::eventually;
 use limiter_tests::http::head;
@@ -105,4 +106,28 @@ fn a_client_that_leaves_before_the_trailer_still_pays_and_stays_in_flight() {
     eventually("it is free", || is_free(&rig));
     // With the 10 of the request that found it free.
     until_used(&rig.limiter, 710);
+}
+
+#[test]
+fn a_client_that_leaves_before_the_head_still_pays_and_a_drain_waits_for_that() {
+    let in_head = OK.replacen("\r\n", "\r\nX-Used: 700\r\n", 1);
+    for (head_part, rest) in [
+        ("", &*in_head),
+        (ANNOUNCED, "1\r\nb\r\n0\r\nX-Used: 700\r\n\r\n"),
+    ] {
+        let (mut rig, upstream) = proxy(&budget("fixed-window", "concurrent = 1"), "");
+        let (mut client, mut served, _) = in_flight(&rig, &upstream, &head("GET /", &[]));
+        client.0.get_ref().shutdown(Shutdown::Write).unwrap();
+        client.0.read_to_end(&mut Vec::new()).unwrap();
+        served.send(head_part);
+        let server = rig.server.take().unwrap();
+        let drain = thread::spawn(|| block_on(server.drain()));
+        eventually("the listener closes", || {
+            TcpStream::connect(rig.address).is_err()
+        });
+        assert!(!is_free(&rig) && !drain.is_finished());
+        served.send(rest);
+        drain.join().unwrap();
+        until_used(&rig.limiter, 700);
+    }
 }
