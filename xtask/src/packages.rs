@@ -70,7 +70,13 @@ pub fn cargo_install() -> Result<PathBuf> {
             .env("GIT_WORK_TREE", root());
         git.args(step.split(' ')).run()?;
     }
-    // Sharing the target folder spares compiling the dependencies again.
+    let mut git = Command::new("git");
+    let commit = git
+        .env("GIT_DIR", &repository)
+        .args(["rev-parse", "HEAD"])
+        .read()?;
+    // Sharing the target folder spares compiling the dependencies again. Without `--rev`, cargo
+    // would take an earlier snapshot's build there for this one's.
     cargo()
         .args([
             "install",
@@ -80,7 +86,7 @@ pub fn cargo_install() -> Result<PathBuf> {
             "--git",
         ])
         .arg(format!("file://{}", repository.display()))
-        .arg("--root")
+        .args(["--rev", &commit, "--root"])
         .arg(&folder)
         .env_remove("RUSTC_BOOTSTRAP")
         .run()?;
