@@ -70,13 +70,9 @@ pub fn cargo_install() -> Result<PathBuf> {
             .env("GIT_WORK_TREE", root());
         git.args(step.split(' ')).run()?;
     }
-    let mut git = Command::new("git");
-    let commit = git
-        .env("GIT_DIR", &repository)
-        .args(["rev-parse", "HEAD"])
-        .read()?;
-    // Sharing the target folder spares compiling the dependencies again. Without `--rev`, cargo
-    // would take an earlier snapshot's build there for this one's.
+    // Sharing the target folder spares compiling the dependencies again. cargo takes a git checkout
+    // never to change, so it would reuse an earlier snapshot's build of our own crates.
+    cargo().args(["clean", "--release", "--workspace"]).run()?;
     cargo()
         .args([
             "install",
@@ -86,7 +82,7 @@ pub fn cargo_install() -> Result<PathBuf> {
             "--git",
         ])
         .arg(format!("file://{}", repository.display()))
-        .args(["--rev", &commit, "--root"])
+        .arg("--root")
         .arg(&folder)
         .env_remove("RUSTC_BOOTSTRAP")
         .run()?;
