@@ -8,19 +8,24 @@ use super::flood_clock::EmptyTotal;
 use super::outcome::{Reason, Verdict};
 use crate::action::Action;
 use crate::gcra::{Ticks, debt_with};
+use crate::hash::Hash;
 use crate::packet::{Frame, Kind};
 use crate::rate::Cost;
 use crate::rule_mask::{Refuser, RuleMask};
-use crate::rules::table::Room;
+use crate::rules::table::{Room, Set};
 use crate::rules::{MAX_POLICY_RULES, Rule, RuleSet};
 
-impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
-    /// Only the first rule's plain answers are taken in line: few packets need more.
+/// The set that holds a packet's bucket, and its key there. A block rule has none.
+type Bucket<'a> = Option<(&'a Set, Hash)>;
+
+impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
+    /// Every rule is checked before any is charged, so a refusal costs no tokens. Only the first
+    /// rule's plain answers are taken in line: few packets need more.
     #[inline(always)]
-    pub(super) fn check(
+    pub(super) fn check_and_charge(
         &mut self,
         rules: &RuleSet,
-        verdict: Verdict,
+        mut verdict: Verdict,
     ) -> ControlFlow<Verdict, Verdict> {
         if verdict.rules().is_empty() {
             return Continue(verdict);
@@ -28,12 +33,11 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
         let mut rest = verdict.rules();
         let mut first = rest.take_first(rules.checked_first);
         let rule = rules.rule(first);
-        let (debt, capacity) = (self.least_debt(rule), rule.gcra.capacity());
+        let ((debt, bucket), capacity) = (self.least_debt(rule), rule.gcra.capacity());
         if debt <= capacity {
             if rest.is_empty() {
                 let next = Ticks(debt.0 + rule.gcra.event_price().0);
                 self.cache_refusal(rule, Refuser::rule(first), next.after(capacity));
-                return Continue(verdict);
             }
         } else if self.is_plain_refusal(rule) {
             self.count_refusal(rule);
@@ -42,10 +46,23 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
         } else {
             (first, rest) = (RuleMask::NONE, verdict.rules());
         }
-        let checked = self.call(Subprog::CheckAll, verdict.under(rest));
-        match checked.passes() {
-            true => Continue(checked.under(checked.rules() | first)),
-            false => Break(checked),
+        if !rest.is_empty() {
+            verdict = self.call(Subprog::CheckAll, verdict.under(rest));
+            if !verdict.passes() {
+                return Break(verdict);
+            }
+            rest = verdict.rules();
+            verdict = verdict.under(rest | first);
+        }
+        if !first.is_empty() {
+            self.charge_bucket(rule, bucket);
+        }
+        if !rest.is_empty() {
+            self.call(Subprog::ChargeAll, verdict.under(rest));
+        }
+        match verdict.is(Reason::Unmatched) && !verdict.rules().is_empty() {
+            true => Continue(verdict.because(Reason::Admitted)),
+            false => Continue(verdict),
         }
     }
 
@@ -68,15 +85,16 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
 
     /// What the bucket would owe with this packet or, if it is found empty, just too much.
     #[inline(always)]
-    pub(super) fn least_debt(&mut self, rule: &Rule) -> Ticks {
+    pub(super) fn least_debt(&mut self, rule: &Rule) -> (Ticks, Bucket<'a>) {
         if self.is_found_empty(rule) {
-            return Ticks(u64::MAX);
+            return (Ticks(u64::MAX), None);
         }
-        let debt = self.debt(rule);
+        let bucket = self.datapath.bucket(rule, self.packet());
+        let debt = self.debt(rule, bucket);
         if rule.has(Rule::TOTAL_EVENTS) && debt > rule.gcra.capacity() {
             self.counters.empty_total = EmptyTotal::new(rule, self.scratch.now);
         }
-        debt
+        (debt, bucket)
     }
 
     /// Checks every rule of the verdict, and leaves in it those that are to be charged.
@@ -130,30 +148,15 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
     }
 
     #[inline(always)]
-    fn debt(&self, rule: &Rule) -> Ticks {
-        let full_at = self.datapath.full_at(rule, self.packet());
+    fn debt(&self, rule: &Rule, bucket: Bucket<'_>) -> Ticks {
+        let full_at = bucket.map_or(Ticks(0), |(set, key)| set.full_at(key));
         debt_with(full_at, self.scratch.now, self.price(rule))
     }
 
     #[inline(always)]
     pub(crate) fn shortfall(&self, rule: &Rule) -> Ticks {
-        self.debt(rule).after(rule.gcra.capacity())
-    }
-
-    #[inline(always)]
-    pub(super) fn charge(&mut self, rules: &RuleSet, verdict: Verdict) -> Verdict {
-        let mut rest = verdict.rules();
-        if rest.is_empty() {
-            return verdict;
-        }
-        self.charge_rule(rules.rule(rest.take_first(RuleMask::NONE)));
-        if !rest.is_empty() {
-            self.call(Subprog::ChargeAll, verdict.under(rest));
-        }
-        match verdict.is(Reason::Unmatched) {
-            true => verdict.because(Reason::Admitted),
-            false => verdict,
-        }
+        let bucket = self.datapath.bucket(rule, self.packet());
+        self.debt(rule, bucket).after(rule.gcra.capacity())
     }
 
     /// Calls `subprog` for each of the verdict's rules.
@@ -173,7 +176,12 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
 
     #[inline(always)]
     pub(crate) fn charge_rule(&mut self, rule: &Rule) {
-        let room = self.add_debt(rule, self.price(rule));
+        self.charge_bucket(rule, self.datapath.bucket(rule, self.packet()));
+    }
+
+    #[inline(always)]
+    fn charge_bucket(&mut self, rule: &Rule, bucket: Bucket<'_>) {
+        let room = self.add_debt(bucket, self.price(rule));
         let counts = self.counters.of(rule);
         counts.admitted += 1;
         if room == Room::Crowded {
@@ -182,8 +190,8 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
     }
 
     #[inline(always)]
-    pub(super) fn add_debt(&self, rule: &Rule, price: Ticks) -> Room {
-        match self.datapath.bucket(rule, self.packet()) {
+    pub(super) fn add_debt(&self, bucket: Bucket<'_>, price: Ticks) -> Room {
+        match bucket {
             Some((set, key)) => set.charge::<D>(key, self.scratch.now, price),
             None => Room::Enough,
         }

@@ -58,9 +58,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
             cold_path();
             verdict = unless_settled(self.apply_overlay(rules, verdict))?;
         }
-        // Every rule is checked before any is charged, so a refusal costs no tokens.
-        verdict = self.check(rules, verdict)?;
-        verdict = self.charge(rules, verdict);
+        verdict = self.check_and_charge(rules, verdict)?;
         let (now, packet) = (self.coarse_now(), &self.scratch.packet);
         if !verdict.is_established()
             && !verdict.is_answered()

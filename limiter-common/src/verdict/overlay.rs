@@ -54,7 +54,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
         verdict: Verdict,
     ) -> Verdict {
         let rule = self.refusing_rule(policy, verdict.refuser());
-        let mut has_token = self.least_debt(rule) <= rule.gcra.capacity();
+        let mut has_token = self.least_debt(rule).0 <= rule.gcra.capacity();
         if !has_token {
             let (datapath, packet) = (self.datapath, self.packet());
             let caller = known::key(datapath, packet.family, packet.source);

@@ -60,7 +60,8 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
         let end = u32::from(self.packet().payload_offset) + u32::from(self.packet().udp_bytes());
         let later = Cost(end.saturating_sub(self.frame.bytes()).into());
         if rule.has(Rule::COUNTS_BYTES) {
-            self.add_debt(rule, rule.gcra.price(later));
+            let bucket = self.datapath.bucket(rule, self.packet());
+            self.add_debt(bucket, rule.gcra.price(later));
         }
     }
 
