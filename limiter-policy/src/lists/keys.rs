@@ -1,10 +1,10 @@
 //! Lists of API keys and the like. Only a digest of each key is kept.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
 use hex::FromHex;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use sha2::{Digest, Sha256};
 
 use super::{BadLine, Quota, misplaced_key};
@@ -17,7 +17,15 @@ const FOLDED: &[u8] = b"\0folded\0";
 
 #[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyList {
-    customers: HashMap<[u8; 16], Option<Box<str>>>,
+    #[serde(serialize_with = "in_order")]
+    customers: Customers,
+}
+
+type Customers = HashMap<[u8; 16], Option<Box<str>>>;
+
+/// A policy's id is a digest of these bytes, so the same keys must always give the same ones.
+fn in_order<S: Serializer>(customers: &Customers, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(BTreeMap::from_iter(customers))
 }
 
 /// A listed key.

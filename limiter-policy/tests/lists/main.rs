@@ -183,6 +183,16 @@ fn keys_are_found_but_never_shown_or_saved() {
 }
 
 #[test]
+fn the_same_keys_are_always_saved_as_the_same_bytes() {
+    let folder = tempfile::tempdir().unwrap();
+    let keys = String::from_iter((0..20).map(|it| format!("secret{it} acme\n")));
+    fs::write(folder.path().join("keys"), keys).unwrap();
+    let policy = Policy::parse("lists.it.key_files = 'keys'", "policy".as_ref()).unwrap();
+    let saved = || Lists::load(&policy, folder.path()).unwrap().to_bytes();
+    assert!(saved() == saved());
+}
+
+#[test]
 fn a_key_never_becomes_a_name() {
     let digits = "5d1f0b9a".repeat(8);
     for (line, cause) in [
