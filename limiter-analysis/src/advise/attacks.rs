@@ -33,8 +33,7 @@ impl Attacks {
                 policy,
                 Some(&mut auto),
                 &progress,
-                None,
-                |_, _, _| Ok(()),
+                |_, _, _, _| Ok(()),
             )?;
         }
         let floods = auto

@@ -252,8 +252,7 @@ fn survey(
             (&no_rules, &base.lists),
             None,
             &progress,
-            None,
-            |time, packet, verdict| {
+            |time, _, packet, verdict| {
                 if attacks.cover(time) {
                     return Ok(());
                 }

@@ -245,7 +245,7 @@ struct Cohort {
 }
 
 impl Cohort {
-    /// `None` if they are too few to pipeline.
+    /// `None` if they are too few to judge.
     fn of(callers: &[&Profile], test: &Test) -> Option<Self> {
         let members = || callers.iter().filter(|caller| test.matches(caller));
         let mut requests: Vec<u32> = members().map(|caller| caller.requests).collect();

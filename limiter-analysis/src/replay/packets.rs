@@ -20,7 +20,7 @@ use super::handshakes::CompletedHandshakes;
 use super::tally::{Event, Outcome, RuleOutcome, Tally};
 use super::{AutoMitigation, RefusedPcap};
 use crate::document::none_or;
-use crate::history::{History, Time, headers};
+use crate::history::{Captured, History, Time, headers};
 
 /// The addresses whose packets are the host's own, where the capture does not say.
 #[derive(Default)]
@@ -92,14 +92,10 @@ pub fn each_verdict(
     (policy, lists): (&Policy, &Lists),
     mut auto: Option<&mut AutoMitigation>,
     progress: &ProgressBar,
-    mut refused: Option<&mut RefusedPcap>,
-    mut visit: impl FnMut(Time, &Packet, Verdict) -> Result<()>,
+    mut visit: impl FnMut(Time, &Captured, &Packet, Verdict) -> Result<()>,
 ) -> Result<Simulator> {
     let mut simulator = Simulator::new(compile(&policy.enforced(), lists)?);
-    let completed = auto
-        .is_some()
-        .then(|| CompletedHandshakes::find(history, host));
-    let completed = completed.transpose()?;
+
     history.each_packet(progress, |time, frame, captured| {
         let Some(packet) = headers(frame) else {
             return Ok(());
@@ -112,17 +108,8 @@ pub fn each_verdict(
         if let Some(auto) = &mut auto {
             auto.advance(&mut simulator, time)?;
         }
-        if let Some(mut verdict) = simulator.ingress(frame, now) {
-            if verdict.action() == Action::Challenge
-                && verdict.refuser().is_overlay()
-                && completed.as_ref().is_some_and(|it| it.began_with(&packet))
-            {
-                verdict = verdict.because(Reason::Admitted).doing(Action::Drop);
-            }
-            if let Some(pcap) = refused.as_mut().filter(|_| !verdict.passes()) {
-                pcap.add(time.utc, captured)?;
-            }
-            visit(time, &packet, verdict)?;
+        if let Some(verdict) = simulator.ingress(frame, now) {
+            visit(time, captured, &packet, verdict)?;
         }
         Ok(())
     })?;
@@ -135,7 +122,7 @@ pub fn replay(
     policy: &Policy,
     lists: &Lists,
     progress: &ProgressBar,
-    refused: Option<&mut RefusedPcap>,
+    mut refused: Option<&mut RefusedPcap>,
 ) -> Result<Outcome> {
     let mut tally = Tally::new(
         Tier::Packet,
@@ -144,14 +131,27 @@ pub fn replay(
     );
     let mut answered = vec![0; policy.packet.len()];
     let mut auto = policy.auto.as_ref().map(|it| AutoMitigation::new(it.floor));
+    // Finding them takes a pass over the capture, so it waits for the first automatic SYN cookie.
+    let mut handshakes = None;
     let simulator = each_verdict(
         history,
         host,
         (policy, lists),
         auto.as_mut(),
         progress,
-        refused,
-        |time, packet, verdict| {
+        |time, captured, packet, mut verdict| {
+            if verdict.action() == Action::Challenge && verdict.refuser().is_overlay() {
+                let completed = match &mut handshakes {
+                    Some(found) => found,
+                    none => none.insert(CompletedHandshakes::find(history, host)?),
+                };
+                if completed.began_with(packet) {
+                    verdict = verdict.because(Reason::Admitted).doing(Action::Drop);
+                }
+            }
+            if let Some(pcap) = refused.as_mut().filter(|_| !verdict.passes()) {
+                pcap.add(time.utc, captured)?;
+            }
             let event = Event {
                 utc: time.utc,
                 client: packet.source.into(),
