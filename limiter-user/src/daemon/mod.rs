@@ -301,10 +301,7 @@ impl Daemon {
             self.refusals.note(&event);
             self.recent.note(&event);
         }
-        // `advise` is to learn from customers, not from a flood.
-        if !self.mitigator.is_flooded() {
-            self.recorder.packets(samples);
-        }
+        self.recorder.packets(samples, self.mitigator.is_flooded());
     }
 
     /// A failure here ends the process, which is reported as that.

@@ -3,6 +3,7 @@
 mod archive;
 pub mod arrivals;
 
+use std::collections::VecDeque;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
@@ -25,6 +26,8 @@ const FOLLOWED_CALLERS: usize = 10_000;
 const EVENTS_BETWEEN_FOLDS: usize = 10_000;
 const SAVE_EVERY: Duration = Duration::from_secs(60);
 const WAITING_BATCHES: usize = 16;
+/// Two seconds of packet samples, which is longer than `[auto]` takes to find a flood.
+const HELD_BATCHES: usize = 8;
 
 enum Work {
     Requests(Vec<Arrival>),
@@ -48,36 +51,56 @@ impl FromStr for Keep {
 }
 
 /// Records on a thread of its own, so that a slow disk never holds the daemon up.
-pub struct Recorder(Option<SyncSender<Work>>);
+pub struct Recorder {
+    sender: Option<SyncSender<Work>>,
+    /// The latest batches, oldest first.
+    held: VecDeque<Vec<PacketSample>>,
+}
 
 impl Recorder {
     pub fn start(state_dir: &Path, Keep(keep): Keep) -> Self {
-        Self(keep.map(|keep| {
+        let sender = keep.map(|keep| {
             let (sender, receiver) = mpsc::sync_channel(WAITING_BATCHES);
             let archive = Archive::in_state(state_dir);
             std::thread::spawn(move || {
                 Journal::open(archive, keep, Timestamp::now()).follow(&receiver)
             });
             sender
-        }))
+        });
+        Self {
+            sender,
+            held: VecDeque::new(),
+        }
     }
 
     pub fn requests(&self, arrivals: Vec<Arrival>) {
         self.send(Work::Requests(arrivals));
     }
 
-    pub fn packets(&self, samples: Vec<PacketSample>) {
+    /// Advice is to learn from customers, so a flood is left out, and so are the moments before it was found.
+    pub fn packets(&mut self, samples: Vec<PacketSample>, is_flooded: bool) {
+        self.held.push_back(samples);
+        if is_flooded {
+            self.held.clear();
+        }
+        self.release_all_but(HELD_BATCHES);
+    }
+
+    fn release_all_but(&mut self, kept: usize) {
+        let released = self.held.drain(..self.held.len().saturating_sub(kept));
+        let samples = released.flatten().collect();
         self.send(Work::Packets(samples));
     }
 
     /// Calls `done` once all that it was given is on disk, or drops it if it cannot try.
-    pub fn save(&self, done: impl FnOnce() + Send + 'static) {
+    pub fn save(&mut self, done: impl FnOnce() + Send + 'static) {
+        self.release_all_but(0);
         self.send(Work::Save(Box::new(done)));
     }
 
     /// What the thread has no time for is lost: protection comes first.
     fn send(&self, work: Work) {
-        if let Some(sender) = &self.0 {
+        if let Some(sender) = &self.sender {
             let _ = sender.try_send(work);
         }
     }

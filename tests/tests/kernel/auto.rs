@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use limiter_tests::SpoofedFlood::{self, NtpReflection, RandomBytesAtTheGame, Syn};
 use limiter_tests::http::{App, Connection, Daemon};
-use limiter_tests::{Lab, Outcome, Visitors, eventually, installed};
+use limiter_tests::{Lab, Outcome, Packet, Tcp, Visitors, eventually, installed};
 use serde_json::Value;
 
 use crate::support::assert_mentions;
@@ -253,4 +253,27 @@ fn host_only_the_baseline_outlasts_a_restart_and_a_damaged_one_is_replaced() {
     eventually("it says so", || {
         daemon.log().contains("learning normal traffic anew")
     });
+}
+
+#[test]
+fn host_only_advice_from_observing_leaves_out_a_whole_attack() {
+    let Some(lab) = Lab::new() else { return };
+    lab.write_policy(AUTO);
+    let _daemon = start(&lab);
+    wait_for_baseline(&lab);
+    let customer = Packet::tcp([198, 51, 100, 1].into(), 443, Tcp::syn());
+    let program = lab.ingress();
+    assert!((0..3).all(|_| program.passes(&customer.frame())));
+    let streams = || {
+        let streams = lab.json("advise")["streams"].take();
+        let counts = |it: &Value| format!("{} {}", it["events"], it["stream"]);
+        Vec::from_iter(streams.as_array().unwrap().iter().map(counts))
+    };
+    assert_eq!(streams(), [r#"3 "connections""#]);
+
+    let flood = NtpReflection.start(&lab, RATE);
+    wait_for_rule(&lab);
+    sleep(Duration::from_secs(3));
+    flood.stop();
+    assert_eq!(streams(), [r#"3 "connections""#]);
 }
