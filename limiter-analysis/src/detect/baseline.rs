@@ -60,6 +60,11 @@ impl Baseline {
         self.is_ready() && rate > 1.3 * self.rate + 4.0 * self.rate.sqrt() + 10.0
     }
 
+    /// Whether traffic at `rate` suggests that it began in a flood, and took that for normal.
+    pub(super) fn may_hold_a_flood(&self, rate: f64, floor: f64) -> bool {
+        self.age < MEMORY && self.rate > floor && rate < floor.min(self.rate / super::SURGE)
+    }
+
     /// The records without those of the latest `share` of its life, which a ramp may have taught it.
     pub(super) fn without_latest(&self, share: f64) -> Vec<&Record> {
         let until = (self.age - share * self.age.min(LONGEST_RAMP)) as f32;

@@ -8,9 +8,14 @@ use super::matcher::{Matcher, Test};
 use super::record::{Field, Observed, Record, by_frequency, distinct};
 
 /// The UDP services that are abused for reflection, and from whose ports no client sends.
-const AMPLIFIERS: [u16; 30] = [
-    7, 17, 19, 53, 69, 111, 123, 137, 161, 177, 389, 427, 520, 623, 1194, 1434, 1900, 3283, 3389,
-    3478, 3702, 5093, 5351, 5353, 5683, 10001, 10074, 11211, 32414, 37810,
+#[rustfmt::skip]
+const AMPLIFIERS: [(u16, &str); 30] = [
+    (7, "Echo"), (17, "QOTD"), (19, "CharGen"), (53, "DNS"), (69, "TFTP"),
+    (111, "Portmap"), (123, "NTP"), (137, "NetBIOS"), (161, "SNMP"), (177, "XDMCP"),
+    (389, "CLDAP"), (427, "SLP"), (520, "RIP"), (623, "IPMI"), (1194, "OpenVPN"),
+    (1434, "MSSQL"), (1900, "SSDP"), (3283, "ARMS"), (3389, "RDP"), (3478, "STUN"),
+    (3702, "WS-Discovery"), (5093, "Sentinel"), (5351, "NAT-PMP"), (5353, "mDNS"), (5683, "CoAP"),
+    (10001, "Ubiquiti"), (10074, "TP240"), (11211, "Memcached"), (32414, "Plex"), (37810, "DHDiscover"),
 ];
 /// Peers that use one port at both ends, as NTP's do, send less than this.
 const AMPLIFIED_LENGTH: u16 = 200;
@@ -32,6 +37,13 @@ pub enum Anomaly {
     LaterFragment,
 }
 
+/// The service whose reflected answer this UDP packet would be. `length` is the IP packet's.
+pub fn amplifier(source_port: u16, port: u16, length: u16) -> Option<&'static str> {
+    let is_peer = source_port == port && (port >= 1024 || length < AMPLIFIED_LENGTH);
+    let service = AMPLIFIERS.iter().find(|it| it.0 == source_port);
+    service.filter(|_| !is_peer).map(|it| it.1)
+}
+
 fn are_odd(flags: u16) -> bool {
     flags & SYN != 0 || flags & (ACK | RST) == 0
 }
@@ -39,15 +51,15 @@ fn are_odd(flags: u16) -> bool {
 impl Anomaly {
     pub fn of(record: &Record) -> Option<Self> {
         let port = record.get(Field::SourcePort);
-        let is_peer = port == record.get(Field::Port)
-            && (port >= 1024 || record.get(Field::Length) < AMPLIFIED_LENGTH);
+        let is_reflected =
+            || amplifier(port, record.get(Field::Port), record.get(Field::Length)).is_some();
         Some(match record.kind.traffic() {
             _ if record.kind.is_later_fragment => Self::LaterFragment,
             Traffic::TcpSyn if record.get(Field::TcpHeader) == BARE_TCP_HEADER => {
                 Self::SynWithoutOptions
             }
             Traffic::TcpStray if are_odd(record.get(Field::TcpFlags)) => Self::Flags,
-            Traffic::Udp if !is_peer && AMPLIFIERS.contains(&port) => Self::Reflection { port },
+            Traffic::Udp if is_reflected() => Self::Reflection { port },
             _ if record.get(Field::Fragment) == Fragment::First as u16 => Self::FirstFragment,
             _ => return None,
         })

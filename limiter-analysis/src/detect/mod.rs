@@ -21,6 +21,7 @@ pub use attack::{Attack, Event, NoRule, Point, Signature};
 pub use baseline::Baseline;
 use baseline::Period;
 use evidence::Anomaly;
+pub use evidence::amplifier;
 use jiff::Timestamp;
 use limiter_common::traffic::Traffic;
 use limiter_common::verdict::samples::Sample;
@@ -40,9 +41,14 @@ const RAMP_SECONDS: f64 = 3.0;
 /// A surge that lasts this long with no rule is slowly learned as the new normal.
 const NEW_NORMAL_AFTER: Duration = Duration::from_secs(1800);
 
+/// A young baseline is replaced once traffic has been far below it for this many seconds.
+const LULL_SECONDS: f64 = 5.0;
+
 pub struct Detector {
     floor: f64,
     baseline: Baseline,
+    /// What has been learned since traffic fell far below a young baseline.
+    lull: Baseline,
     next_id: u64,
     random: fastrand::Rng,
     /// The step that is being filled, and when it began.
@@ -61,6 +67,7 @@ impl Detector {
         Self {
             floor,
             baseline,
+            lull: Baseline::default(),
             next_id: first_id,
             random: fastrand::Rng::with_seed(0),
             open: None,
@@ -223,11 +230,19 @@ impl Detector {
             .extend(samples.iter().map(|it| it.record));
         if self.period.seconds >= 0.95 {
             let period = std::mem::take(&mut self.period);
-            self.raised_seconds = match self.baseline.is_raised(period.packets / period.seconds) {
+            let rate = period.packets / period.seconds;
+            self.raised_seconds = match self.baseline.is_raised(rate) {
                 true => self.raised_seconds + period.seconds,
                 false => 0.0,
             };
-            self.baseline.learn(period, &mut self.random);
+            if !self.baseline.may_hold_a_flood(rate, self.floor) {
+                self.lull = Baseline::default();
+                return self.baseline.learn(period, &mut self.random);
+            }
+            self.lull.learn(period, &mut self.random);
+            if self.lull.seconds() >= LULL_SECONDS {
+                self.baseline = std::mem::take(&mut self.lull);
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use ipnet::IpNet;
 use limiter_common::action::Action;
 use limiter_common::packet::{Fragment, TCP};
 use limiter_common::traffic::Traffic;
-use limiter_policy::text::series;
+use limiter_policy::text::{format_prefix, series};
 
 use super::matcher::{Matcher, Pattern, Ranges};
 use super::record::{Field, Kind, TCP_FLAG_MASK, TCP_FLAGS};
@@ -49,11 +49,7 @@ fn flag_names(flags: u16) -> String {
 }
 
 fn addresses(nets: &[IpNet]) -> Vec<String> {
-    let text = |net: &IpNet| match net.prefix_len() == net.max_prefix_len() {
-        true => net.addr().to_string(),
-        false => net.to_string(),
-    };
-    nets.iter().map(text).collect()
+    nets.iter().copied().map(format_prefix).collect()
 }
 
 impl Pattern {

@@ -151,6 +151,26 @@ fn floods_are_refused_with_no_baseline() {
     assert_eq!(outcome.customers.dropped, 0);
 }
 
+#[test]
+fn a_flood_that_was_learned_as_normal_is_refused_when_it_returns() {
+    let scenario = Scenario {
+        seconds: 25.0,
+        judged: 23.5..25.0,
+        ..long(200.0, 0.0)
+    };
+    let outcome = scenario.run(
+        |time| {
+            if (10.0..23.0).contains(&time) {
+                0.0
+            } else {
+                30.0
+            }
+        },
+        |_, random| floods::game_junk(random),
+    );
+    assert!(meets("second wave", &outcome, 0.99, 0.001));
+}
+
 #[track_caller]
 fn assert_no_rule(name: &str, outcome: &Outcome) {
     println!("{name}: {}", outcome.summary());

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use limiter_analysis::detect::amplifier;
 use limiter_common::packet::{Fragment, TcpFlags};
 use limiter_common::traffic::Traffic;
 use limiter_common::verdict::Reason;
@@ -22,30 +23,6 @@ const LEAST_RATE: f64 = 1000.0;
 const LEAST_RATE_OVER_LIMIT: f64 = 100.0;
 /// An address or a port is the target if it gets this much of the flood.
 const TARGET_SHARE: f64 = 0.8;
-/// NTP, NetBIOS and mDNS clients send from their service's own port, but nothing longer.
-const LONGEST_REQUEST: u16 = 128;
-
-/// UDP services that answer a small forged request with much more.
-const AMPLIFIERS: [(u16, &str); 18] = [
-    (17, "QOTD"),
-    (19, "CharGen"),
-    (53, "DNS"),
-    (111, "Portmap"),
-    (123, "NTP"),
-    (137, "NetBIOS"),
-    (161, "SNMP"),
-    (389, "CLDAP"),
-    (520, "RIP"),
-    (1434, "MSSQL"),
-    (1900, "SSDP"),
-    (3283, "ARMS"),
-    (3478, "STUN"),
-    (3702, "WS-Discovery"),
-    (5353, "mDNS"),
-    (5683, "CoAP"),
-    (10001, "Ubiquiti"),
-    (11211, "Memcached"),
-];
 
 #[derive(Serialize)]
 pub struct Flood {
@@ -95,7 +72,12 @@ impl Kind {
             Traffic::TcpStray if flags.any(TcpFlags::SYN) => Self::SynAck,
             Traffic::TcpStray if flags.any(TcpFlags::ACK) => Self::Ack,
             Traffic::TcpStray => Self::OddFlags,
-            Traffic::Udp => amplifier(sample).map_or(Self::Udp, Self::Reflection),
+            Traffic::Udp => amplifier(
+                sample.source_port,
+                sample.destination_port,
+                sample.raw.length,
+            )
+            .map_or(Self::Udp, Self::Reflection),
             Traffic::Icmp => Self::Icmp,
             Traffic::Other => Self::Protocol(sample.raw.protocol),
         })
@@ -128,13 +110,6 @@ impl Kind {
             },
         }
     }
-}
-
-fn amplifier(sample: &PacketSample) -> Option<&'static str> {
-    let is_request =
-        sample.source_port == sample.destination_port && sample.raw.length <= LONGEST_REQUEST;
-    let service = AMPLIFIERS.iter().find(|it| it.0 == sample.source_port);
-    service.filter(|_| !is_request).map(|it| it.1)
 }
 
 /// The largest first. `is_known` is asked now, when a real client's handshake is done.

@@ -304,7 +304,14 @@ impl Detection {
             files.save_attack(attack, &mut self.capture)?;
         }
         let (baseline, [least, most]) = (self.detector.baseline(), SAVE_BASELINE_AFTER);
-        if baseline.seconds() >= self.baseline_saved + self.baseline_saved.clamp(least, most) {
+        // One that has started again is younger than the saved one.
+        let unsaved = (baseline.seconds() - self.baseline_saved).abs();
+        if unsaved
+            >= self
+                .baseline_saved
+                .min(baseline.seconds())
+                .clamp(least, most)
+        {
             self.baseline_saved = baseline.seconds();
             files.save_baseline(baseline)?;
         }
