@@ -187,7 +187,7 @@ impl Explanation {
             tiers: Vec::new(),
             rules: Vec::new(),
             other_rules: Vec::new(),
-            // A daemon of an older version keeps no history, and answers with an error.
+            // Without an answer from the daemon, the kernel's ring still has the last moments.
             recent: match control::ask(&paths.state_dir, &Request::History(address)) {
                 Ok(Some(history)) => history,
                 _ if !state.has_interfaces() => History::default(),

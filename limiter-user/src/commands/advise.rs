@@ -1,11 +1,10 @@
 //! `limiter advise`: rates and bursts from past traffic.
 
-use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use limiter_analysis::advise::{Advice, BasePolicy};
 use limiter_analysis::history::{History, Needs, Options};
@@ -41,7 +40,10 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, paths: &Paths) -> Result<()> {
-        self.html.as_deref().map(check_page_path).transpose()?;
+        // Before the files are read, which may take minutes.
+        if let Some(path) = &self.html {
+            report::check_output(path, report::HTML)?;
+        }
         let base = base(&paths.config)?;
         let advice = if self.files.is_empty() {
             from_observations(paths, self.since, &base)?
@@ -57,8 +59,7 @@ impl Args {
             Advice::from_history(&history, &base)?
         };
         if let Some(path) = &self.html {
-            fs::write(path, advice.html()?)
-                .with_context(|| format!("cannot write {}", path.display()))?;
+            report::write(path, report::HTML, advice.html()?)?;
         }
         let mut out = io::stdout().lock();
         if self.json {
@@ -102,22 +103,6 @@ fn from_observations(paths: &Paths, since: Option<Duration>, base: &BasePolicy) 
         ));
     }
     Ok(advice)
-}
-
-/// `advise --html *.log` would otherwise write the page over the first log.
-fn check_page_path(path: &Path) -> Result<()> {
-    let is_page = path
-        .extension()
-        .is_some_and(|ending| ending == "html" || ending == "htm");
-    let has_content = path
-        .metadata()
-        .is_ok_and(|file| file.is_file() && file.len() > 0);
-    ensure!(
-        is_page || !has_content,
-        "--html would overwrite {}, which is not a page\n  try: --html advice.html",
-        path.display()
-    );
-    Ok(())
 }
 
 fn base(config: &Path) -> Result<BasePolicy> {

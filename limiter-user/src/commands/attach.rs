@@ -21,7 +21,7 @@ pub struct Args {
     /// How much an address may send at once
     #[arg(long, requires = "rate", value_name = "N")]
     burst: Option<String>,
-    /// What to count: tcp-syn, tcp-stray, tcp, udp, icmp, other [default: all but tcp]
+    /// What to count: tcp-syn, tcp-stray, tcp, session, udp, icmp, other [default: all but tcp and session]
     #[arg(long, requires = "rate", value_name = "KIND,…", num_args = 1..)]
     traffic: Vec<String>,
     /// Count only packets to these ports, such as 80,443,8000-8099

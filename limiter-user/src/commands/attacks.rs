@@ -1,6 +1,6 @@
 //! `limiter attacks`: the floods that `[auto]` has found.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
@@ -71,33 +71,16 @@ impl Args {
         let document = attacks::report(&attack)?;
         if let Some(path) = &self.html {
             let page = document.html(&format!("DDoS attack report {id}"))?;
-            write(path, &["html", "htm"], page.as_bytes())?;
+            report::write(path, report::HTML, page)?;
         }
         if let Some(path) = &self.pcap {
             let kept = log.capture_path(id);
             let capture = fs::read(&kept).with_context(|| format!("reading {}", kept.display()))?;
-            write(path, &["pcap"], &capture)?;
+            report::write(path, &["pcap"], capture)?;
         }
         match self.json {
             true => report::json(&json!({ "attacks": [attack] })),
             false => Ok(document.print(out)?),
         }
     }
-}
-
-/// Replaces a file only if its name says that it is of this kind.
-fn write(path: &Path, endings: &[&str], content: &[u8]) -> Result<()> {
-    let is_of_kind = endings
-        .iter()
-        .any(|it| path.extension() == Some(it.as_ref()));
-    let has_content = path.metadata().is_ok_and(|it| it.is_file() && it.len() > 0);
-    let (name, ending) = (path.display(), endings[0]);
-    ensure!(
-        is_of_kind || !has_content,
-        hint!(
-            "this would overwrite {name}",
-            "a new file, such as attack.{ending}"
-        )
-    );
-    fs::write(path, content).with_context(|| format!("writing {name}"))
 }

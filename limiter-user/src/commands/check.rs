@@ -74,7 +74,7 @@ impl Args {
             warnings: policy.warnings(&lists),
         };
         if self.json {
-            writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
+            super::report::json(&report)?;
         } else {
             report.print(&mut out, &paths.config, &policy)?;
         }

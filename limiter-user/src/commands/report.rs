@@ -1,13 +1,18 @@
-//! Prints the result of a change.
+//! The output that commands share: the result of a change, JSON, and files.
 
+use std::fs;
 use std::io::{self, Write};
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
 use limiter_policy::{Mode, Policy};
 use limiter_user::change::{Options, Outcome};
+use limiter_user::hint;
 use limiter_user::messages::{NOT_MITIGATING, NOT_RUNNING, PANIC_SWITCH, attached, on_trial};
 use limiter_user::state::Entry;
+
+pub const HTML: &[&str] = &["html", "htm"];
 
 /// Prints `words`, or the outcome as JSON.
 pub fn changed(options: &Options, outcome: &Outcome, words: &str) -> Result<()> {
@@ -28,6 +33,29 @@ pub fn json(report: &impl serde::Serialize) -> Result<()> {
         "{}",
         serde_json::to_string_pretty(report)?
     )?)
+}
+
+/// A file is replaced only if its name says that it is of this kind: `advise --html *.log` would
+/// otherwise write the page over the first log.
+pub fn check_output(path: &Path, endings: &[&str]) -> Result<()> {
+    let is_of_kind = endings
+        .iter()
+        .any(|it| path.extension() == Some(it.as_ref()));
+    let has_content = path.metadata().is_ok_and(|it| it.is_file() && it.len() > 0);
+    let (name, ending) = (path.display(), endings[0]);
+    ensure!(
+        is_of_kind || !has_content,
+        hint!(
+            "this would overwrite {name}",
+            "a new file, such as report.{ending}"
+        )
+    );
+    Ok(())
+}
+
+pub fn write(path: &Path, endings: &[&str], content: impl AsRef<[u8]>) -> Result<()> {
+    check_output(path, endings)?;
+    fs::write(path, content).with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn time_left(entry: &Entry) -> String {

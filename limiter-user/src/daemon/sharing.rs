@@ -138,7 +138,10 @@ impl Sharing {
         if stamp == self.read {
             return Ok(());
         }
-        let state = self.folder.read_recent()?;
+        let state = match self.store {
+            Some(_) => self.folder.read()?,
+            None => self.folder.read_recent()?,
+        };
         if state.began != self.agreed.began {
             // The state was lost. Its entries were not removed, and must not be on the other boxes.
             self.agreed = SyncBase {
@@ -159,15 +162,14 @@ impl Sharing {
                 self.stamp.clear();
             }
         }
+        self.policy = setting.policy;
         self.here = match self.store {
-            Some(_) => {
-                let whole = self.folder.read()?;
-                anyhow::ensure!(whole.began == self.agreed.began, "the state was replaced");
-                rows(whole.confirmed.live.iter())
-            }
+            // The store is new, and needs the archived entries too.
+            Some(_) if setting.archive.is_some() => return self.read_state(),
+            Some(_) => rows(setting.live.iter()),
             None => Rows::new(),
         };
-        (self.read, self.policy) = (stamp, setting.policy);
+        self.read = stamp;
         Ok(())
     }
 }

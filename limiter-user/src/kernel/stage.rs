@@ -22,6 +22,9 @@ use super::{Kernel, Pins, Slots, syscall};
 const LINE: u32 = size_of::<Node>() as u32;
 const POLICY_TABLES: Range<usize> = 0..FIRST_OVERLAY_TABLE;
 
+/// Where a selection has one kind of tree.
+type TreeSlot = fn(Selection) -> Option<u32>;
+
 pub struct Stage<'a> {
     kernel: &'a mut Kernel,
     /// What packets may be reading, and what has been staged since.
@@ -66,19 +69,11 @@ impl<'a> Stage<'a> {
     }
 
     pub fn live(&mut self, tree: &[Node]) -> Result<u32> {
-        let tree_slot = |slot| SLOTS + slot;
-        let is_free = |&slot: &u32| {
-            self.taken
-                .iter()
-                .all(|it| it.live_slot() != Some(tree_slot(slot)))
-        };
-        let slot = (0..SLOTS)
-            .find(is_free)
-            .context("no free slot for live entries")?;
-        self.kernel
-            .install(vec![(Slots::Trees, tree_slot(slot), tree_map(tree)?)])?;
-        self.taken.push(Selection::new(None, Some(slot)));
-        Ok(slot)
+        self.put_tree(
+            tree,
+            |slot| Selection::new(None, Some(slot)),
+            Selection::live_slot,
+        )
     }
 
     /// The slot of the archive that `digest` names. `build` runs only if it is not there yet.
@@ -88,20 +83,38 @@ impl<'a> Stage<'a> {
         build: impl FnOnce(&Kernel) -> Result<Vec<Node>>,
     ) -> Result<u32> {
         let name = bytemuck::pod_read_unaligned(&digest[..8]);
-        let named = |slot: u32| &self.kernel.shared().archives[slot as usize];
-        let tree_slot = |slot| 2 * SLOTS + slot;
-        let is_taken =
-            |&slot: &u32| (self.taken.iter()).any(|it| it.archive_slot() == Some(tree_slot(slot)));
-        if let Some(slot) = (0..SLOTS).find(|it| is_taken(it) && named(*it).get() == name) {
+        let select = |slot| Selection::default().with_archive(slot);
+        let has_it = |&slot: &u32| {
+            self.is_taken(select(slot), Selection::archive_slot)
+                && self.kernel.shared().archives[slot as usize].get() == name
+        };
+        if let Some(slot) = (0..SLOTS).find(has_it) {
             return Ok(slot);
         }
-        let slot = (0..SLOTS)
-            .find(|it| !is_taken(it))
-            .context("no free slot for live entries")?;
-        let map = tree_map(&build(self.kernel)?)?;
-        (self.kernel).install(vec![(Slots::Trees, tree_slot(slot), map)])?;
-        named(slot).set(name);
-        self.taken.push(Selection::default().with_archive(slot));
+        let slot = self.put_tree(&build(self.kernel)?, select, Selection::archive_slot)?;
+        self.kernel.shared().archives[slot as usize].set(name);
+        Ok(slot)
+    }
+
+    fn is_taken(&self, selection: Selection, tree_slot: TreeSlot) -> bool {
+        self.taken
+            .iter()
+            .any(|&it| tree_slot(it) == tree_slot(selection))
+    }
+
+    /// Takes the first free slot among those that `select` names.
+    fn put_tree(
+        &mut self,
+        tree: &[Node],
+        select: fn(u32) -> Selection,
+        tree_slot: TreeSlot,
+    ) -> Result<u32> {
+        let mut free = (0..SLOTS).filter(|&slot| !self.is_taken(select(slot), tree_slot));
+        let free = free.find_map(|slot| Some((slot, tree_slot(select(slot))?)));
+        let (slot, place) = free.context("no free slot for live entries")?;
+        self.kernel
+            .install(vec![(Slots::Trees, place, tree_map(tree)?)])?;
+        self.taken.push(select(slot));
         Ok(slot)
     }
 

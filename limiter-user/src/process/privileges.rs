@@ -25,7 +25,7 @@ pub fn drop_privileges() -> Result<()> {
     if held.contains(CapabilitySet::SETPCAP) {
         for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
             match thread::remove_capability_from_bounding_set(capability) {
-                // LastBan the last that this kernel has.
+                // Past the last that this kernel has.
                 Err(Errno::INVAL) => break,
                 dropped => dropped?,
             }

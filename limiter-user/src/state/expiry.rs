@@ -31,6 +31,17 @@ impl Clocks {
             date: Timestamp::now(),
         }
     }
+
+    /// How far the date has been set since `saved`. Across a reboot only a step back shows.
+    fn step_since(&self, saved: &Self) -> SignedDuration {
+        let passed = self.date.duration_since(saved.date);
+        let elapsed = match saved.boot_id == self.boot_id {
+            true => self.uptime.saturating_sub(saved.uptime),
+            false if passed.is_negative() => self.uptime,
+            false => return SignedDuration::ZERO,
+        };
+        passed - elapsed.try_into().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -52,9 +63,7 @@ impl Expiry {
     pub(super) fn are_dates_valid(&self) -> bool {
         let now = Clocks::now();
         self.clocks.as_ref().is_some_and(|saved| {
-            let elapsed = now.uptime.saturating_sub(saved.uptime);
-            let step = now.date.duration_since(saved.date) - elapsed.try_into().unwrap_or_default();
-            saved.boot_id == now.boot_id && step.abs() < SMALLEST_STEP
+            saved.boot_id == now.boot_id && now.step_since(saved).abs() < SMALLEST_STEP
         })
     }
 
@@ -76,15 +85,15 @@ impl State {
         let saved = self.expiry.clocks.as_ref();
         let serial_date = Timestamp::from_microsecond(self.serial as i64).unwrap_or_default();
         let saved_date = saved.map_or(serial_date, |it| it.date);
-        let same_boot = saved.filter(|it| it.boot_id == now.boot_id);
-        let is_new_boot = same_boot.is_none();
-        let passed = now.date.duration_since(saved_date);
-        let elapsed = match same_boot {
-            Some(saved) => now.uptime.saturating_sub(saved.uptime),
-            None if passed.is_negative() && saved.is_some() => now.uptime,
-            None => passed.max(SignedDuration::ZERO).unsigned_abs(),
+        let is_new_boot = saved.is_none_or(|it| it.boot_id != now.boot_id);
+        let step = match saved {
+            Some(saved) => now.step_since(saved),
+            // An older state has no clocks, and only its serial's date.
+            None => now
+                .date
+                .duration_since(saved_date)
+                .min(SignedDuration::ZERO),
         };
-        let step = passed - elapsed.try_into().unwrap_or_default();
         if is_new_boot || step.abs() >= SMALLEST_STEP {
             self.expiry.clocks = Some(now.clone());
             let entries = self.settings_mut().flat_map(|it| &mut it.live);
