@@ -65,7 +65,9 @@ impl Batchers {
     }
 
     fn enqueue(&self, mut queued: Queued) {
-        let own = Handle::try_current().ok().filter(is_regular);
+        let own = Handle::try_current()
+            .ok()
+            .filter(|it| it.id() != self.stores_runtime.id() && is_regular(it));
         let runtime = own.as_ref().unwrap_or(&self.stores_runtime);
         if let Some(batcher) = self.by_runtime.load().get(&runtime.id()) {
             // It fails if this runtime has the id of one that has ended.
@@ -76,7 +78,9 @@ impl Batchers {
         }
         let (batcher, inbox) = mpsc::unbounded_channel();
         drop(batcher.send(queued));
-        runtime.spawn(serve(self.exchange.clone(), inbox));
+        // The store's runtime already drives the client's connection.
+        let busy = own.is_some().then(|| BusyPeriod::new(Weak::new()));
+        runtime.spawn(serve(self.exchange.clone(), inbox, busy));
         self.by_runtime.rcu(|batchers| {
             let mut batchers = HashMap::clone(batchers);
             batchers.retain(|_, batcher| !batcher.is_closed());
@@ -95,9 +99,12 @@ fn is_regular(runtime: &Handle) -> bool {
     ops >= OPS_WORTH_A_BATCHER
 }
 
-async fn serve(exchange: Arc<Exchange>, mut inbox: mpsc::UnboundedReceiver<Queued>) {
+async fn serve(
+    exchange: Arc<Exchange>,
+    mut inbox: mpsc::UnboundedReceiver<Queued>,
+    mut busy: Option<BusyPeriod>,
+) {
     let rounds = Arc::new(Semaphore::new(ROUNDS_AT_ONCE));
-    let mut busy = BusyPeriod::new(Weak::new());
     let mut waiting = Vec::new();
     while !waiting.is_empty() || inbox.recv_many(&mut waiting, usize::MAX).await > 0 {
         let is_idle = rounds.available_permits() == ROUNDS_AT_ONCE;
@@ -114,7 +121,7 @@ async fn serve(exchange: Arc<Exchange>, mut inbox: mpsc::UnboundedReceiver<Queue
         let mut rest = waiting.drain(..waiting.len() / if splits { 2 } else { 1 });
         while rest.len() > 0 {
             let queued: Vec<_> = rest.by_ref().take(MAX_BATCH).collect();
-            let own = busy.connection(&exchange.client);
+            let own = busy.as_mut().and_then(|it| it.connection(&exchange.client));
             let (exchange, turn) = (exchange.clone(), turn.clone());
             tokio::spawn(async move {
                 let _turn = turn;

@@ -121,3 +121,17 @@ fn boxes_share_one_queue_its_seats_and_its_passes() {
         assert_eq!(Person::default().ask(&boxes[1]), "paused");
     });
 }
+
+#[test]
+fn requests_on_short_lived_runtimes_share_the_stores_one_connection() {
+    let Some(redis) = Redis::start("") else {
+        return;
+    };
+    let policy = store(&redis.url(), PATIENT) + &rule("bucket", 1000);
+    let limiter = Limiter::from_toml(&policy).unwrap();
+    for _ in 0..300 {
+        assert_eq!(admitted(&[&limiter], 1), 1);
+    }
+    let clients = redis.ask("CLIENT LIST");
+    assert_eq!(clients.matches("cmd=evalsha").count(), 1, "{clients}");
+}
