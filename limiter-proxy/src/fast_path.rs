@@ -28,21 +28,37 @@ pub enum Next {
 
 /// Answers requests for as long as it can.
 pub async fn serve(ctx: &ConnCtx, io: &mut ClientIo) -> io::Result<Next> {
-    let (listener, mut reply) = (ctx.listener(), Vec::new());
+    match ctx.listener().role {
+        Role::Proxy => {
+            let answer = async |input: &mut _, reply: &mut _| {
+                let next = refuse(ctx.listener(), ctx.peer.get(), input, reply)?;
+                ctx.was_refused.set(true);
+                drop(ctx.activity.request(false));
+                Some(next)
+            };
+            answer_each(io, answer).await
+        }
+        Role::Decide => {
+            let answer = async |input: &mut _, reply: &mut _| check(ctx, input, reply).await;
+            // Boxed, so that the proxy's connections need no room for it.
+            Box::pin(answer_each(io, answer)).await
+        }
+    }
+}
+
+/// `answer` consumes a request and writes its reply, or leaves it to hyper.
+async fn answer_each(
+    io: &mut ClientIo,
+    answer: impl AsyncFn(&mut BytesMut, &mut Vec<u8>) -> Option<Next>,
+) -> io::Result<Next> {
+    let mut reply = Vec::new();
     loop {
         if io.buffered.is_empty() && io.read_ahead().await? == 0 {
             return Ok(Next::Close);
         }
-        let next = match listener.role {
-            Role::Proxy => refuse(listener, ctx.peer.get(), &mut io.buffered, &mut reply),
-            // Boxed, so that the proxy's connections need no room for it.
-            Role::Decide => Box::pin(check(ctx, &mut io.buffered, &mut reply)).await,
-        };
-        let Some(next) = next else {
+        let Some(next) = answer(&mut io.buffered, &mut reply).await else {
             return Ok(Next::Hyper);
         };
-        ctx.was_refused.set(listener.role == Role::Proxy);
-        drop(ctx.activity.request(false));
         if next == Next::Close {
             return io.write_last(&reply).await.map(|()| next);
         }
