@@ -5,11 +5,12 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use limiter_tests::http::head;
+use limiter_tests::browser::document;
+use limiter_tests::http::{App, head};
 use limiter_tests::{Outcome, eventually, installed};
 
 use super::{CHUNKED, in_flight, proxy};
-use crate::rig::{Rig, Way};
+use crate::rig::{Rig, Way, loopback};
 
 const WEBSOCKET: [&str; 2] = ["Connection: keep-alive, Upgrade", "Upgrade: WebSocket"];
 
@@ -95,4 +96,24 @@ fn an_h2c_stream_may_queue_or_await_its_upstream_for_longer_than_client_timeout(
         );
         curl(&rig, "/", "").output().unwrap().stdout == b"slowly"
     });
+}
+
+/// Only in HTTP/1 can the proxy encode a target before hyper sees it.
+#[test]
+fn every_character_that_a_browser_leaves_unescaped_passes_over_h2c() {
+    if !installed("curl") || !installed("chromium") {
+        return;
+    }
+    let (listener, site) = loopback();
+    let (app, profile) = (App::serve(listener), tempfile::tempdir().unwrap());
+    let all = String::from_iter((' '..='~').chain(['é']).filter(|it| !"#?".contains(*it)));
+    let url = format!("http://{site}/{all}?{all}");
+    document(Command::new("chromium"), profile.path(), &url);
+    let line = app.seen().remove(0).first_line;
+    assert!(line.contains("?%20!%22$"), "{line}");
+
+    let rig = Rig::new(Way::Proxy, "");
+    let target = line.split(' ').nth(1).unwrap();
+    assert_eq!(curl(&rig, target, "--globoff").succeeds(), "hello\n");
+    assert_eq!(rig.app.seen()[0].first_line, line);
 }
