@@ -7,7 +7,7 @@ use sha2::Sha256;
 
 use crate::{RequestView, X_FORWARDED_PROTO};
 
-pub(crate) const SIGNATURE: usize = 16;
+const SIGNATURE: usize = 16;
 
 /// `body (N) | HMAC-SHA-256 of the body (first 16)`, which travels as hex.
 #[derive(Clone, Copy)]

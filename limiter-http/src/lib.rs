@@ -32,58 +32,41 @@
 //! rule's counts. The default features `redis` and `jwt` serve a policy's `[store]` and `[jwt]`.
 
 #![deny(unsafe_code)]
-#![warn(missing_docs)]
 #![cfg_attr(
     not(feature = "redis"),
     allow(unused, reason = "some code serves only the store")
 )]
 
-#[doc(hidden)]
 mod admission;
 mod backend;
 mod body;
-#[doc(hidden)]
 mod caller;
 mod challenge;
-#[doc(hidden)]
 mod client;
 mod clock;
 mod cookie;
 mod cors;
-#[doc(hidden)]
 mod counters;
 mod engine;
-#[doc(hidden)]
 mod escalation;
-#[doc(hidden)]
 mod inspect;
 mod layer;
 mod leases;
 mod limiter;
 mod origin;
-#[doc(hidden)]
 mod permit;
-#[doc(hidden)]
 mod pipeline;
 mod quota;
-#[doc(hidden)]
 mod refusal;
-#[doc(hidden)]
 mod replay;
-#[doc(hidden)]
 mod request_body;
-#[doc(hidden)]
 mod room;
-#[doc(hidden)]
 mod sample;
 mod settlement;
-#[doc(hidden)]
 mod shed;
-#[doc(hidden)]
 #[cfg_attr(not(feature = "redis"), path = "store/disabled.rs")]
 mod store;
 mod usage;
-#[doc(hidden)]
 mod view;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -96,6 +79,7 @@ pub use layer::{Limit, LimitLayer};
 pub use leases::InFlight;
 pub use limiter::{Limiter, LoadError};
 pub use origin::Origin;
+pub use room::RoomError;
 pub use settlement::Settlement;
 pub use usage::UsageError;
 
@@ -122,9 +106,9 @@ pub mod internal {
     pub use crate::pipeline::{Deployment, Pipeline};
     pub use crate::refusal::{Format, Notice};
     pub use crate::replay::Replayer;
-    pub use crate::request_body::{BodyNeed, RequestBody};
-    pub use crate::room::{Phase, RoomCommand, RoomError, RoomReport};
-    pub use crate::sample::{Observed, Observer, Sample, SampledRule, Sampler};
+    pub use crate::request_body::RequestBody;
+    pub use crate::room::{Phase, RoomCommand, RoomReport};
+    pub use crate::sample::{Observed, Observer, Sample, Sampler};
     pub use crate::shed::{Preempted, ShedReport, Slot};
     #[cfg(feature = "redis")]
     pub use crate::store::{Edit, Snapshot, Store, StoreSettings};

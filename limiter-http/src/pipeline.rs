@@ -274,7 +274,7 @@ impl Pipeline {
         let (engine, shared) = (&*self.engine, &*self.shared);
         let (rules, decision, at) = (permit.rules, &permit.decision, permit.at());
         engine.count(rules, decision);
-        (shared.samples).offer(|| Sample::new(rules, request, decision, at));
+        (shared.samples).offer(|| Sample::new(engine, rules, request, decision, at));
         if let Some(observer) = shared.observer.get()
             && decision.listing == Listing::Unlisted
         {

@@ -9,7 +9,7 @@ use http::header::USER_AGENT;
 use limiter_policy::http::normal;
 use serde::{Deserialize, Serialize};
 
-use crate::{Caller, Decision, Listing, Moment, RequestView, Rule, Verdict, locked};
+use crate::{Caller, Decision, Engine, Listing, Moment, RequestView, Rule, Verdict, locked};
 
 const MAX_TEXT: usize = 200;
 
@@ -25,6 +25,8 @@ pub struct Sample {
     pub rule: Option<SampledRule>,
     /// Whom any of its rules counted it for, if a key list names them.
     pub customer: Option<Caller>,
+    /// Why the rule that refused could not count the request by its key.
+    pub cause: Option<String>,
     pub method: String,
     /// In normal form, so without the query, which may hold a key.
     pub path: String,
@@ -40,6 +42,7 @@ pub struct SampledRule {
 impl Sample {
     #[cold]
     pub(crate) fn new(
+        engine: &Engine,
         rules: &[Rule],
         request: &impl RequestView,
         decision: &Decision,
@@ -47,7 +50,9 @@ impl Sample {
     ) -> Self {
         let text = |it: &[u8]| String::from_utf8_lossy(&it[..it.len().min(MAX_TEXT)]).into();
         let over = || decision.claims.iter().find(|claim| !claim.reading.fits());
-        let claim = (decision.refusing().or_else(over)).or(decision.claims.first());
+        let refusing = decision.refusing().or_else(over);
+        let cause = refusing.and_then(|it| engine.key_failure(&rules[it.rule], it, request));
+        let claim = refusing.or(decision.claims.first());
         Self {
             weight: 1,
             utc_nanos: at.utc_nanos,
@@ -59,6 +64,7 @@ impl Sample {
                 verdict: claim.verdict,
             }),
             customer: (decision.claims.iter().map(|claim| claim.caller)).find(Caller::is_customer),
+            cause: cause.map(String::from),
             method: text(request.method()),
             path: text(&normal::path(request.target())),
         }

@@ -1,8 +1,6 @@
 //! Matches requests against a policy's lists and rules.
 
-#[doc(hidden)]
 mod decision;
-#[doc(hidden)]
 pub(crate) mod keys;
 pub(crate) mod patterns;
 mod rule;
@@ -17,7 +15,7 @@ use std::{fmt, io};
 pub(crate) use decision::longest_refusal;
 pub use decision::{Claim, Decision, Listing, Verdict};
 pub use keys::KeyFault;
-use keys::{TYPED_SEPARATOR, Verifier};
+use keys::{Rejection, TYPED_SEPARATOR, Verifier};
 use limiter_policy::http::KeySource;
 use limiter_policy::{Access, AddressSet, Lists, Mode, Policy};
 use patterns::Patterns;
@@ -140,8 +138,7 @@ impl Engine {
         Ok(engine.with_overrides(self.overrides.clone()))
     }
 
-    #[must_use]
-    pub fn with_overrides(mut self, overrides: Overrides) -> Self {
+    pub(crate) fn with_overrides(mut self, overrides: Overrides) -> Self {
         let sets = [&self.allow, &self.deny, &overrides.allow, &overrides.deny];
         self.has_lists = !sets.iter().all(|set| set.is_empty()) || !overrides.bans.is_empty();
         Self { overrides, ..self }
@@ -213,8 +210,8 @@ impl Engine {
     pub fn callers_named(&self, text: &str) -> Vec<Option<Caller>> {
         let word = text.split_whitespace().last().unwrap_or_default();
         let is_token = word.starts_with("eyJ") && word.matches('.').count() == 2;
-        let token =
-            (self.verifier.as_ref().filter(|_| is_token)).and_then(|it| it.verify(word.as_bytes()));
+        let token = (self.verifier.as_ref().filter(|_| is_token))
+            .and_then(|it| it.verify(word.as_bytes()).ok());
         let claim = |source: &KeySource| match source {
             KeySource::Jwt(name) => str::from_utf8(token.as_ref()?.claim(name).next()?).ok(),
             _ => None,
@@ -234,6 +231,20 @@ impl Engine {
     #[inline]
     pub(crate) fn subject<'r, R: RequestView>(&'r self, request: &'r R) -> Subject<'r, R> {
         Subject::new(request, self.verifier.as_deref())
+    }
+
+    /// Why `rule` could not count the request by its key, if it could not.
+    pub(crate) fn key_failure(
+        &self,
+        rule: &Rule,
+        claim: &Claim,
+        request: &impl RequestView,
+    ) -> Option<&'static str> {
+        let reads_token = rule.spec().key_sources().any(KeySource::is_claim);
+        let verifier = (self.verifier.as_ref())
+            .filter(|_| reads_token && matches!(claim.fault, None | Some(KeyFault::NoValidToken)));
+        let of_token = verifier.and_then(|it| it.rejection(request));
+        (of_token.map(Rejection::cause)).or(claim.fault.map(KeyFault::cause))
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use super::trie::Node;
 
 /// A set of patterns, each with a number.
 #[derive(Debug, Default)]
-pub struct Patterns {
+pub(crate) struct Patterns {
     folders: HashMap<SmallVec<[u8; 32]>, Folder>,
     /// Bit `n` is set if a folder has `n` slashes.
     depths: u64,

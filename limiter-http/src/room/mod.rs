@@ -33,7 +33,9 @@ use crate::{Clock, Deployment, Format, Limiter, RequestView};
 /// A ticket outlasts a browser's restart, and any queue.
 const TICKET_MS: u64 = 30 * 86_400_000;
 
+/// Why a waiting room could not be controlled or restored.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum RoomError {
     #[error("the policy in force has no such room\n  try: limiter status, which lists them")]
     Unknown,
@@ -190,9 +192,9 @@ impl Room {
     }
 }
 
-#[doc(hidden)]
 impl Limiter {
     /// Opens, closes or resets a room, on every instance that shares the store.
+    #[doc(hidden)]
     pub async fn control_room(
         &self,
         name: &str,

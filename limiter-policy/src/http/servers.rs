@@ -38,12 +38,12 @@ pub struct Proxy {
 
 impl Proxy {
     pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
-    pub const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(60);
+    const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(60);
     /// Longer than the 60 s of common load balancers, so that they close first.
     pub const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
-    pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
-    pub const MAX_BODY: u64 = 1_000_000_000;
-    pub const MIN_BODY_RATE: u64 = 500;
+    const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+    const MAX_BODY: u64 = 1_000_000_000;
+    const MIN_BODY_RATE: u64 = 500;
 }
 
 /// Relative paths start at the policy file's folder.

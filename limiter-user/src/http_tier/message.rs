@@ -122,8 +122,6 @@ pub struct BucketState {
     pub name: String,
     pub mode: Mode,
     pub caller: Caller,
-    /// An older daemon leaves it out.
-    #[serde(default)]
     pub used: u64,
     pub remaining: u64,
     pub at_once: u64,
@@ -131,7 +129,6 @@ pub struct BucketState {
     pub wait: Duration,
     pub in_flight: Option<Concurrency>,
     /// The paths that cost more than `remaining`.
-    #[serde(default)]
     pub too_few_for: Vec<String>,
 }
 
@@ -146,7 +143,6 @@ pub struct CallerState {
     pub customer: Option<String>,
     pub rules: Vec<BucketState>,
     /// The rules under which a reset left the customer's combinations.
-    #[serde(default)]
     pub not_reset: Vec<String>,
 }
 

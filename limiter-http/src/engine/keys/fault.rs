@@ -31,6 +31,21 @@ pub enum KeyFault {
 }
 
 impl KeyFault {
+    /// For the operator's log.
+    pub(crate) fn cause(self) -> &'static str {
+        match self {
+            Self::Missing => "it lacks the key",
+            Self::NoValidToken => "its token lacks the claim",
+            Self::TooManyValues => "its key is too long, or has too many values",
+            Self::TooLarge => "its body is over `max_key_body`",
+            Self::Unsupported => "its body has an unsupported type, coding or charset",
+            Self::Malformed => "its body is malformed",
+            Self::TooSlow => "its body arrived too slowly",
+            Self::NoMemory => "there was no memory for its body",
+            Self::Unread | Self::Unseen => "the server did not give limiter its body",
+        }
+    }
+
     fn notice(self) -> Notice {
         let (status, sentence) = match self {
             Self::Missing => (

@@ -23,6 +23,35 @@ const MAX_TOKENS: usize = 4;
 
 pub(crate) type Tokens = Result<SmallVec<[Arc<Token>; 1]>, KeyFault>;
 
+type Checked = Result<Arc<Token>, Rejection>;
+
+/// Why a token does not count.
+#[derive(Clone, Copy)]
+pub(crate) enum Rejection {
+    Absent,
+    Signature,
+    Issuer,
+    Audience,
+    BadTime,
+    Expired,
+    Early,
+}
+
+impl Rejection {
+    /// For the operator's log.
+    pub fn cause(self) -> &'static str {
+        match self {
+            Self::Absent => "it has no token",
+            Self::Signature => "no key of [jwt] verifies its token",
+            Self::Issuer => "its token's `iss` is not `issuer`",
+            Self::Audience => "its token's `aud` is not `audience`",
+            Self::BadTime => "its token's `exp` or `nbf` is not a number",
+            Self::Expired => "its token has expired",
+            Self::Early => "its token is not valid yet",
+        }
+    }
+}
+
 pub(crate) struct Verifier {
     spec: Jwt,
     keys: JwtKeys,
@@ -31,8 +60,8 @@ pub(crate) struct Verifier {
     claims: BTreeSet<Arc<str>>,
     /// Keyed at random, so that nobody can make a token with the digest of a valid one.
     hasher: SipHasher13,
-    /// By digest. `None` is a token that will never be valid.
-    cache: Cache<u128, Option<Arc<Token>>, UnitWeighter, foldhash::fast::RandomState>,
+    /// By digest, whatever the time.
+    cache: Cache<u128, Checked, UnitWeighter, foldhash::fast::RandomState>,
     clock: Clock,
 }
 
@@ -81,22 +110,44 @@ impl Verifier {
 
     /// Each token that the application might read, if it is valid now.
     pub fn tokens(&self, request: &impl RequestView) -> Tokens {
-        let now = self.clock.now().utc_nanos as f64 / 1e9;
-        let (mut tokens, mut seen) = (SmallVec::new(), 0);
+        let mut tokens = SmallVec::new();
+        self.check_each(request, |token| tokens.extend(token))?;
+        Ok(tokens)
+    }
+
+    /// Why the request has no valid token. `None` if it has one.
+    pub fn rejection(&self, request: &impl RequestView) -> Option<Rejection> {
+        let mut rejection = Some(Rejection::Absent);
+        let note = |token: Checked| rejection = rejection.and(token.err());
+        self.check_each(request, note).ok()?;
+        rejection
+    }
+
+    fn check_each(
+        &self,
+        request: &impl RequestView,
+        mut visit: impl FnMut(Checked),
+    ) -> Result<(), KeyFault> {
+        let (now, mut seen) = (self.clock.now().utc_nanos as f64 / 1e9, 0);
         self.location.each(request, |value| {
             for text in candidates(&value) {
                 seen += 1;
-                let token = (seen <= MAX_TOKENS).then(|| self.look_up(text)).flatten();
-                tokens.extend(token.filter(|it| it.valid.contains(&now)));
+                if seen <= MAX_TOKENS {
+                    visit(self.look_up(text).and_then(|token| match now {
+                        _ if now >= token.valid.end => Err(Rejection::Expired),
+                        _ if now < token.valid.start => Err(Rejection::Early),
+                        _ => Ok(token),
+                    }));
+                }
             }
         });
         match seen {
-            ..=MAX_TOKENS => Ok(tokens),
+            ..=MAX_TOKENS => Ok(()),
             _ => Err(KeyFault::TooManyValues),
         }
     }
 
-    fn look_up(&self, text: &[u8]) -> Option<Arc<Token>> {
+    fn look_up(&self, text: &[u8]) -> Checked {
         let digest = self.hasher.hash(text).as_u128();
         self.cache.get(&digest).unwrap_or_else(|| {
             let token = self.verify(text).map(Arc::new);
@@ -106,12 +157,20 @@ impl Verifier {
     }
 
     /// It may have expired.
-    pub fn verify(&self, text: &[u8]) -> Option<Token> {
-        let all = self.keys.verify(text)?;
+    pub fn verify(&self, text: &[u8]) -> Result<Token, Rejection> {
+        let all = self.keys.verify(text).ok_or(Rejection::Signature)?;
         let is_among = |name, allowed: &[String]| {
             allowed.is_empty() || values(&all, name).iter().any(|it| allowed.contains(it))
         };
-        let time = |name, unset| all.get(name).map_or(Some(unset), Value::as_f64);
+        if !is_among("iss", &self.spec.issuers) {
+            return Err(Rejection::Issuer);
+        }
+        if !is_among("aud", &self.spec.audiences) {
+            return Err(Rejection::Audience);
+        }
+        let time = |name, unset| {
+            (all.get(name)).map_or(Ok(unset), |it| it.as_f64().ok_or(Rejection::BadTime))
+        };
         let leeway = self.spec.leeway.as_secs_f64();
         let valid = time("nbf", f64::MIN)? - leeway..time("exp", f64::MAX)? + leeway;
         let claims = self.claims.iter().flat_map(|name| {
@@ -119,8 +178,7 @@ impl Verifier {
             values.map(|value| (name.clone(), value))
         });
         let claims = claims.collect();
-        (is_among("iss", &self.spec.issuers) && is_among("aud", &self.spec.audiences))
-            .then_some(Token { valid, claims })
+        Ok(Token { valid, claims })
     }
 }
 

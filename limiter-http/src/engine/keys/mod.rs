@@ -15,7 +15,7 @@ use callers::ClaimBuilder;
 pub use fault::KeyFault;
 use filter::KeyFilter;
 pub(super) use filter::ValueFilter;
-pub(crate) use jwt::{Token, Tokens, Verifier};
+pub(crate) use jwt::{Rejection, Token, Tokens, Verifier};
 use limiter_policy::Lists;
 use limiter_policy::http::{HttpRule, WithoutKey, normal};
 pub(crate) use location::KeyLocation;

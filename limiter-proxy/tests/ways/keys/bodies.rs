@@ -254,3 +254,17 @@ fn the_decision_endpoint_leaves_out_a_rule_whose_listed_keys_are_in_the_body() {
         );
     });
 }
+
+#[test]
+fn a_sampled_refusal_says_what_was_wrong_with_its_body() {
+    let policy = rule("burst = 9, per = 'json:/user', max_key_body = '1kB'");
+    inline(&policy, |rig| {
+        let cause = |body: &str| {
+            post(rig, "/login", &[JSON], body);
+            rig.limiter.take_samples().pop().unwrap().cause
+        };
+        assert_eq!(cause(r#"{"user":"ann"}"#), None);
+        assert_eq!(cause("{").unwrap(), "its body is malformed");
+        assert!(cause(&" ".repeat(2000)).unwrap().contains("max_key_body"));
+    });
+}

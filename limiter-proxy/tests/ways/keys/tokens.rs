@@ -121,3 +121,41 @@ fn a_respelled_signature_keeps_its_bucket() {
         }
     });
 }
+
+#[test]
+fn a_sampled_refusal_says_why_its_token_did_not_count() {
+    let policy = "jwt.issuer = 'id'\njwt.audience = 'api'
+        http = [
+            { name = 'strict', paths = ['/a'], per = 'jwt:sub', without_key = 'refuse', rate = '1/h', burst = 1 },
+            { name = 'lenient', paths = ['/b'], per = 'jwt:sub', rate = '1/h', burst = 1 }]";
+    with_jwt(policy, |rig| {
+        let cause = |request, header: &str| {
+            rig.ask(request, &[header]);
+            rig.limiter.take_samples().pop().unwrap().cause
+        };
+        let with = |name: &str, value| {
+            let mut claims = json!({ "sub": "ann", "iss": "id", "aud": "api" });
+            claims[name] = value;
+            bearer(claims)
+        };
+        let (now, valid) = (START.as_secs(), with("jti", json!(1)));
+        for (header, expected) in [
+            ("X: 1".to_owned(), "no token"),
+            (valid.replace('.', ".e30"), "no key"),
+            (with("iss", json!("other")), "`issuer`"),
+            (with("aud", json!("other")), "`audience`"),
+            (with("exp", json!(now)), "has expired"),
+            (with("nbf", json!(now + 1)), "not valid yet"),
+            (with("exp", json!("never")), "not a number"),
+            (with("sub", Value::Null), "lacks the claim"),
+        ] {
+            let said = cause("GET /a", &header).unwrap();
+            assert!(said.contains(expected), "{said}");
+        }
+        assert_eq!([(); 2].map(|()| cause("GET /a", &valid)), [None, None]);
+        // Counted by address, and admitted once.
+        let expired = with("exp", json!(now));
+        assert_eq!(cause("GET /b", &expired), None);
+        assert_eq!(cause("GET /b", &expired).unwrap(), "its token has expired");
+    });
+}
