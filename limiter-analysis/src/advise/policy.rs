@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use limiter_policy::http::{Algorithm, HttpRule, Matching, parse_path};
+use limiter_policy::http::{Algorithm, HttpRule, Matching};
 use limiter_policy::text::{counted, format_count, format_rate};
 use limiter_policy::{PacketRule, Per, Policy, Tier, edit, rate_in_words};
 use serde::Serialize;
@@ -98,12 +98,12 @@ impl Rule {
         let minute = span.as_secs_f64().min(60.0);
         let sizing = SizedLimit::admitting(&[&scrape.others], minute, Margin::for_crawler(span));
         let mut settings = vec![
+            // A form or a webhook cannot be challenged, only refused.
+            ("methods", "GET,HEAD".to_owned()),
             ("per", "total".to_owned()),
             ("action", "challenge".to_owned()),
         ];
-        // If a group cannot be written as a pattern, the rule covers the whole site.
-        let is_pattern = |group: &String| !group.contains(',') && parse_path(group).is_ok();
-        if !scrape.groups.is_empty() && scrape.groups.iter().all(is_pattern) {
+        if !scrape.groups.is_empty() {
             settings.insert(0, ("paths", scrape.groups.join(",")));
         }
         if !static_paths.is_empty() {
@@ -112,10 +112,10 @@ impl Rule {
         Self {
             name: "scrape".to_owned(),
             tier: Tier::Http,
-            counts: "all requests for the scraped paths together".to_owned(),
+            counts: "all page requests for these paths together".to_owned(),
             sizing,
             reason: format!(
-                "These paths are scraped from {}. Everyone else together sent up to {} in a minute, and the rule allows at least {} times that. Past it, browsers solve a challenge and scripts are refused. Add search engines' address lists under `except`.",
+                "Some or all of these paths are scraped from {}. Everyone else together sent up to {} in a minute, and the rule allows at least {} times that. Past it, browsers solve a challenge and scripts are refused. A pass comes with a page that the rule matches, so it must cover any page that fetches these paths. Add search engines and your own monitors under `except`.",
                 counted(scrape.addresses, "address"),
                 counted(sizing.busiest_minute, "request"),
                 sizing.margin.rate,

@@ -11,6 +11,7 @@ use foldhash::fast::FixedState;
 use indexmap::IndexSet;
 use jiff::Timestamp;
 use limiter_http::internal::Caller;
+use limiter_policy::http::{normal, parse_path};
 use serde::Serialize;
 
 use super::policy::Rule;
@@ -43,7 +44,7 @@ pub struct Scrape {
     pub user_agents: Vec<Requested>,
     /// The challenge that would stop it.
     pub recommended: Option<Rule>,
-    /// The path groups that are scraped, and what everyone else asked of them together.
+    /// The path groups to challenge, or none for the whole site, and what everyone else asked of them together.
     #[serde(skip)]
     pub groups: Vec<String>,
     #[serde(skip)]
@@ -157,13 +158,26 @@ impl Profiler {
         }
         self.callers.shrink_to_fit();
         let scraped = tests.keys().filter(|_| !self.callers.is_empty());
-        let name = |group: &u16| self.groups.get_index((*group).into()).cloned();
+        let name = |group: &u16| {
+            Some(String::from_utf8_lossy(self.groups.get_index((*group).into())?).into_owned())
+        };
+        let mut groups: BTreeSet<String> = scraped.filter_map(name).collect();
+        if !groups.iter().all(|it| can_be_challenged_alone(it)) {
+            groups.clear();
+        }
         Scrapers {
-            groups: scraped.filter_map(name).collect(),
+            groups,
             callers: self.callers,
             ..Scrapers::default()
         }
     }
+}
+
+/// A pass comes only with a page load, so a rule on what pages fetch must cover the pages too.
+fn can_be_challenged_alone(group: &str) -> bool {
+    const FETCHED: [&str; 7] = ["api", "ajax", "graphql", "rest", "wp-json", "_next", "json"];
+    let is_fetched = group.split(['/', '.']).any(|word| FETCHED.contains(&word));
+    !is_fetched && !group.contains(',') && parse_path(group).is_ok()
 }
 
 /// Which of a group's callers are scrapers.
@@ -270,7 +284,8 @@ impl Cohort {
 #[derive(Default)]
 pub struct Scrapers {
     callers: HashMap<Caller, Profile>,
-    groups: BTreeSet<Box<[u8]>>,
+    /// Empty for the whole site.
+    groups: BTreeSet<String>,
     others: DemandTracker<()>,
     requests: u64,
     span: Option<(u64, u64)>,
@@ -289,13 +304,19 @@ impl Scrapers {
             self.paths
                 .add(&String::from_utf8_lossy(&path_group(request.target)));
             self.agents.add(request.agent.text);
-        } else if !self.groups.is_empty()
-            && static_kind(request.target).is_none()
-            && self.groups.contains(&path_group(request.target)[..])
-        {
+        } else if !self.callers.is_empty() && self.would_challenge(request.target) {
             self.others.add((), utc, 1, false);
         }
         is_scraper
+    }
+
+    fn would_challenge(&self, target: &[u8]) -> bool {
+        let path = normal::path(target);
+        let covers = |group: &String| match group.strip_suffix("/*") {
+            Some(folder) => matches!(path.strip_prefix(folder.as_bytes()), Some([] | [b'/', ..])),
+            None => *path == *group.as_bytes(),
+        };
+        static_kind(target).is_none() && (self.groups.is_empty() || self.groups.iter().any(covers))
     }
 
     pub fn finish(mut self) -> Option<Scrape> {
@@ -316,9 +337,7 @@ impl Scrapers {
             paths: main(&self.paths),
             user_agents: main(&self.agents),
             recommended: None,
-            groups: (self.groups.iter())
-                .map(|it| String::from_utf8_lossy(it).into())
-                .collect(),
+            groups: self.groups.into_iter().collect(),
             others: self.others.take(last, 1).remove(&()).unwrap_or_default(),
         })
     }

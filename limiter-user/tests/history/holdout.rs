@@ -120,6 +120,25 @@ fn a_scrape_is_named_and_teaches_nothing() {
 }
 
 #[test]
+fn the_challenge_for_a_scrape_spares_posts_and_covers_the_pages_that_earn_a_pass() {
+    let page = |second| line("100.65.0.1", second, "/about", BROWSER).repeat(40);
+    let calm = shop() + &String::from_iter((0..10).map(page));
+    for (scraped, has_paths) in [("/api/products/", false), ("/blue-hat-", true)] {
+        let scrape = many(5000, |number, get| {
+            get(&format!("{scraped}{number}"), BROWSER)
+        });
+        let advice = advise(&(scrape + &calm));
+        let toml = advice["toml"].as_str().unwrap();
+        let (_, rule) = toml.split_once("name = \"scrape\"").expect(toml);
+        assert!(rule.contains(r#"methods = ["GET", "HEAD"]"#), "{toml}");
+        assert_eq!(rule.contains("\npaths"), has_paths, "{toml}");
+        // Either way it counts `/about`, and must have room for it.
+        let minute = &advice["scrape"]["recommended"]["busiest_minute"];
+        assert!(minute.as_u64() >= Some(400), "{toml}");
+    }
+}
+
+#[test]
 fn a_scrape_is_found_on_a_site_without_static_files() {
     let customers: String = (0..40)
         .map(|host| line(&format!("100.64.0.{host}"), host, "/", BROWSER).repeat(12))
