@@ -58,6 +58,7 @@ pub struct Signature {
 pub enum NoRule {
     LikeCustomers,
     RealClients,
+    VerifiedCallers,
     NoBaseline,
 }
 
@@ -66,6 +67,7 @@ impl fmt::Display for NoRule {
         formatter.write_str(match self {
             Self::LikeCustomers => "nothing sets the extra traffic apart from normal traffic, so a rule would refuse customers too",
             Self::RealClients => "the senders behave like real clients, so this may be a flash crowd or a new service",
+            Self::VerifiedCallers => "most of it comes from callers that have finished a handshake, whom automatic rules never refuse; `limiter top` shows who they are",
             Self::NoBaseline => "too little normal traffic has been seen to tell this from customers",
         })
     }

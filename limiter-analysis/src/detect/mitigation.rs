@@ -7,7 +7,7 @@ use limiter_common::action::Action;
 use limiter_common::flows::known::Rank;
 
 use super::MAX_SIGNATURES;
-use super::attack::{Attack, Signature};
+use super::attack::{Attack, NoRule, Signature};
 use super::baseline::Baseline;
 use super::induce::networks;
 use super::matcher::Matcher;
@@ -136,6 +136,7 @@ impl Mitigation {
             self.attack.add_targets(&targets(&samples));
         }
         samples.retain(|sample| sample.rank != Some(Rank::Verified));
+        let is_mostly_verified = packets(samples.iter().copied()) / seconds < unmatched_rate / 2.0;
         let stride = samples.len().div_ceil(MAX_SEARCHED_SAMPLES).max(1);
         let samples = Vec::from_iter(samples.into_iter().step_by(stride));
         let in_force: Vec<&Matcher> = self.rules.iter().map(|it| &it.found.matcher).collect();
@@ -167,8 +168,11 @@ impl Mitigation {
             Ok(found) => found
                 .into_iter()
                 .for_each(|it| self.add(it, baseline, now, utc)),
-            Err(why) if self.attack.signatures.is_empty() => self.attack.no_rule = Some(why),
-            Err(_) => {}
+            Err(_) if !self.attack.signatures.is_empty() => {}
+            Err(NoRule::LikeCustomers) if is_mostly_verified => {
+                self.attack.no_rule = Some(NoRule::VerifiedCallers)
+            }
+            Err(why) => self.attack.no_rule = Some(why),
         }
         let has_added = self.rules_made > before;
         self.failed_searches += 1;

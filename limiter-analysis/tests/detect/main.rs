@@ -291,6 +291,20 @@ fn copied_queries_get_no_rule_and_a_reason() {
 }
 
 #[test]
+fn a_flood_from_verified_callers_gets_no_rule_and_that_reason() {
+    let mut connected = std::collections::HashSet::new();
+    let outcome = sudden(30.0, |random| {
+        let peer = one_of(random, 4);
+        match connected.insert(peer.address) {
+            true => connection(random, peer, 443),
+            false => vec![peer.udp(443, &bytes(random, &[], 1200))],
+        }
+    });
+    assert_no_rule("verified callers", &outcome);
+    assert_eq!(outcome.attacks[0].no_rule, Some(NoRule::VerifiedCallers));
+}
+
+#[test]
 fn a_calm_week_above_the_floor_has_no_attack_across_restarts() {
     let (mut baseline, mut random) = (Baseline::default(), Rng::with_seed(4));
     for day in 0..7 {
