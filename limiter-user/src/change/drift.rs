@@ -87,7 +87,7 @@ impl Change<'_> {
         let next = self.next(|setting| setting.adopt(applied));
         let (before, after) = (self.state.in_force(), next.in_force());
         let mut outcome = Outcome::default();
-        self.guard(&next, Some(applied), &mut outcome)?;
+        self.guard(&next, Some(applied), &[], &mut outcome)?;
         compile(&applied.policy, &applied.lists)?;
         Attachments::plan(self, &next, AttachMode::Attach)?;
         outcome.changed =

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
-use limiter_policy::{Access, Mode};
+use limiter_policy::{Access, Mode, Warning};
 
 use super::{Change, Outcome};
 use crate::net::route::gateways;
@@ -17,6 +17,7 @@ impl Change<'_> {
         &self,
         next: &State,
         new: Option<&Applied>,
+        known: &[Warning],
         outcome: &mut Outcome,
     ) -> Result<()> {
         if let Some(Applied { policy, lists, .. }) = new {
@@ -24,6 +25,7 @@ impl Change<'_> {
             let allows_some = live.iter().any(|it| it.treatment == EntryKind::Allow);
             let mut warnings = policy.warnings(lists);
             warnings.retain(|it| !allows_some || it.kind != "ssh-shares-total");
+            warnings.retain(|it| !known.contains(it));
             warnings.into_iter().for_each(|it| outcome.warn(it));
         }
         let comes_to_deny = |address| -> Result<bool> {

@@ -6,6 +6,7 @@
 use anyhow::{Context, Result, ensure};
 use limiter_common::gcra::Ticks;
 use limiter_common::rules::generation::{MAX_EXEMPT, Selection, Side};
+use limiter_policy::Warning;
 use limiter_policy::compile::compile;
 
 use super::attachments::{AttachMode, Attachments};
@@ -27,6 +28,8 @@ pub(super) struct Plan<'a> {
     pub applied: Option<&'a Applied>,
     /// New text for the policy file.
     pub save: Option<String>,
+    /// Warnings about the policy that are not to be repeated.
+    pub known_warnings: Vec<Warning>,
 }
 
 impl Plan<'_> {
@@ -36,6 +39,7 @@ impl Plan<'_> {
             interfaces,
             applied: None,
             save: None,
+            known_warnings: Vec::new(),
         }
     }
 }
@@ -61,7 +65,7 @@ impl Change<'_> {
             changed: plan.next != self.state || plan.save.is_some(),
             ..Outcome::default()
         };
-        self.guard(&plan.next, plan.applied, &mut outcome)?;
+        self.guard(&plan.next, plan.applied, &plan.known_warnings, &mut outcome)?;
 
         let mut attachments = Attachments::plan(&self, &plan.next, plan.interfaces)?;
         let mut kernel = None;

@@ -7,7 +7,7 @@ use super::attachments::AttachMode;
 use super::reconcile::Plan;
 use super::{Change, Outcome};
 use crate::net::{Device, devices};
-use crate::state::{Applied, PolicyId};
+use crate::state::Applied;
 
 impl Change<'_> {
     /// As [`Change::apply`], but interfaces that are not there yet are left for [`Change::repair`].
@@ -58,13 +58,14 @@ impl Change<'_> {
 
     /// Replaces the policy `old` by `new`, which has the same text. `None` if a command has come
     /// in between.
-    pub fn renew_lists(self, old: PolicyId, new: &Applied) -> Result<Option<Outcome>> {
-        if self.state.trial.is_some() || self.state.confirmed.policy != Some(old) {
+    pub fn renew_lists(self, old: &Applied, new: &Applied) -> Result<Option<Outcome>> {
+        if self.state.trial.is_some() || self.state.confirmed.policy != Some(old.id) {
             return Ok(None);
         }
         let next = self.next(|setting| setting.policy = Some(new.id));
         let plan = Plan {
             applied: Some(new),
+            known_warnings: old.policy.warnings(&old.lists),
             ..Plan::new(next, AttachMode::Leave)
         };
         self.reconcile(plan).map(Some)

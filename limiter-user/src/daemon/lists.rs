@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use limiter_policy::{Policy, base_dir};
+use limiter_policy::{ListError, Policy, base_dir};
 
 use crate::change::{Change, Options};
 use crate::paths::Paths;
@@ -78,10 +78,11 @@ impl ListWatch {
             return Ok(());
         }
         let fault = |error| {
-            format!(
-                "a list keeps its last good entries: {:#}",
-                anyhow::Error::from(error)
-            )
+            let outcome = match error {
+                ListError::Resource { .. } => "a file's last good content stays in use",
+                _ => "a list keeps its last good entries",
+            };
+            format!("{outcome}: {:#}", anyhow::Error::from(error))
         };
         self.faults = errors.into_iter().map(fault).collect();
         self.faults
@@ -95,7 +96,7 @@ impl ListWatch {
         // If this fails, as on a full disk, it is tried again.
         self.reload_at = Some(Instant::now() + RETRY_AFTER);
         if Change::begin(paths, &Options::default())?
-            .renew_lists(old.id, &new)?
+            .renew_lists(old, &new)?
             .is_some()
         {
             (self.policy, self.reload_at) = (Some(new.id), None);

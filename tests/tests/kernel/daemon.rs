@@ -98,7 +98,7 @@ fn host_only_a_list_that_changes_is_reloaded_and_a_broken_one_is_not() {
     lab.write("list.txt", "198.51.100.1\n");
     lab.write(
         "limiter.toml",
-        format!("interfaces = ['eth0', 'eth1']\n{DENY_A_FILE}"),
+        format!("interfaces = ['eth0', 'eth1']\nallow = '::/0'\n{DENY_A_FILE}"),
     );
     let daemon = start(&lab);
     lab.limiter("detach eth1");
@@ -107,6 +107,7 @@ fn host_only_a_list_that_changes_is_reloaded_and_a_broken_one_is_not() {
 
     lab.write("list.txt", "198.51.100.2\n");
     logs(&daemon, "reloaded");
+    assert_eq!(daemon.log().matches("`allow` holds every").count(), 1);
     assert_eq!([passed(&lab, 1, PORT), passed(&lab, 2, PORT)], [50, 0]);
     assert_eq!(lab.status().interfaces.len(), 1);
 
