@@ -221,6 +221,7 @@ mod tests {
                 path: String::new(),
                 caller: None,
                 customer: None,
+                cause: None,
             },
         }
     }

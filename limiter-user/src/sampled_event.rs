@@ -60,6 +60,9 @@ pub enum Subject {
         caller: Option<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         customer: Option<String>,
+        /// Why its key, JWT or body could not be used.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        cause: Option<String>,
     },
 }
 
@@ -102,9 +105,9 @@ impl From<PacketSample> for SampledEvent {
             count: sample.weight,
             subject: Subject::Packet {
                 traffic: sample.traffic.name().to_owned(),
-                source_port: sample.source_port,
-                port: sample.destination_port,
-                bytes: sample.bytes,
+                source_port: sample.raw.source_port,
+                port: sample.raw.destination_port,
+                bytes: sample.raw.bytes,
                 destination: sample.raw.destination.into(),
                 protocol: sample.raw.protocol,
                 ttl: sample.raw.ttl,
@@ -141,6 +144,7 @@ impl From<(Sample, Option<String>)> for SampledEvent {
                 path: sample.path,
                 caller,
                 customer,
+                cause: sample.cause,
             },
         }
     }

@@ -19,9 +19,7 @@ pub struct PacketSample {
     pub source: IpAddr,
     /// How many packets this one stands for.
     pub weight: u64,
-    pub bytes: u32,
-    pub source_port: u16,
-    pub destination_port: u16,
+
     pub traffic: Traffic,
     pub reason: Reason,
     /// The rule that refused it or would have, while that rule is in force.
@@ -73,9 +71,7 @@ impl Samples {
                 at: at.filter(|&at| !is_first || at >= self.since)?,
                 source: sample.source.into(),
                 weight: sample.weight.into(),
-                bytes: sample.bytes,
-                source_port: sample.source_port,
-                destination_port: sample.destination_port,
+
                 traffic: *Traffic::ALL.get(usize::from(sample.traffic))?,
                 reason,
                 rule: is_ruled.then(|| rule_name(sample.table_slot)).flatten(),

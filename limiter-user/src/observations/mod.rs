@@ -263,6 +263,8 @@ mod tests {
 
     use super::*;
     use limiter_analysis::survey::Stream;
+    use limiter_common::traffic::Traffic;
+    use limiter_common::verdict::Reason;
 
     const HOUR: Duration = Duration::from_secs(3600);
 
@@ -309,6 +311,33 @@ mod tests {
                 .max(),
             Some(60)
         );
+    }
+
+    #[test]
+    fn the_moments_before_a_flood_was_found_are_not_recorded() {
+        let (sender, work) = mpsc::sync_channel(100);
+        let mut recorder = Recorder {
+            sender: Some(sender),
+            held: VecDeque::new(),
+        };
+        for tick in 0..20 {
+            let sample = PacketSample {
+                at: start(),
+                source: Ipv4Addr::UNSPECIFIED.into(),
+                weight: tick,
+                traffic: Traffic::Udp,
+                reason: Reason::Unmatched,
+                rule: None,
+                raw: bytemuck::Zeroable::zeroed(),
+            };
+            recorder.packets(vec![sample], (10..18).contains(&tick));
+        }
+        recorder.save(|| ());
+        let packets = work.try_iter().flat_map(|it| match it {
+            Work::Packets(samples) => samples,
+            _ => Vec::new(),
+        });
+        assert_eq!(Vec::from_iter(packets.map(|it| it.weight)), [0, 1, 18, 19]);
     }
 
     #[test]

@@ -55,7 +55,7 @@ impl Volume {
             let packets = sample.weight as f64 / span.as_secs_f64();
             volume.tally.add(sample.weight);
             volume.packets += packets;
-            volume.bits += packets * 8.0 * f64::from(sample.bytes);
+            volume.bits += packets * 8.0 * f64::from(sample.raw.bytes);
             match sample.reason.into() {
                 Verdict::Admitted => {}
                 Verdict::Refused => volume.refused += packets,
@@ -81,7 +81,7 @@ impl Value {
     }
 
     pub fn port(sample: &PacketSample) -> Option<Self> {
-        Self::port_of(sample, sample.destination_port)
+        Self::port_of(sample, sample.raw.destination_port)
     }
 
     fn port_of(sample: &PacketSample, number: u16) -> Option<Self> {
@@ -171,7 +171,7 @@ impl Breakdown {
             protocols: rows(&[|it| Some(Value::Protocol(it.raw.protocol))]),
             destinations: rows(&[Value::destination]),
             ports: rows(&[Value::port]),
-            source_ports: rows(&[|it| Value::port_of(it, it.source_port)]),
+            source_ports: rows(&[|it| Value::port_of(it, it.raw.source_port)]),
             lengths: rows(&[|it| Some(Value::Number(it.raw.length)), Value::length_range]),
             ttls: rows(&[|it| Some(Value::Number(it.raw.ttl.into()))]),
         }

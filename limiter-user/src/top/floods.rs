@@ -73,8 +73,8 @@ impl Kind {
             Traffic::TcpStray if flags.any(TcpFlags::ACK) => Self::Ack,
             Traffic::TcpStray => Self::OddFlags,
             Traffic::Udp => amplifier(
-                sample.source_port,
-                sample.destination_port,
+                sample.raw.source_port,
+                sample.raw.destination_port,
                 sample.raw.length,
             )
             .map_or(Self::Udp, Self::Reflection),
