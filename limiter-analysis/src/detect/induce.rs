@@ -234,15 +234,27 @@ pub fn narrow_payload(
 
 /// Names the flood's destinations, and its sources if they are few.
 pub fn narrow_addresses(matcher: &mut Matcher, flood: &[&Observed]) {
-    matcher.to = networks(flood.iter().map(|sample| sample.destination));
+    matcher.to = targets(flood);
     let sources = distinct(flood.iter().map(|sample| sample.source));
     if sources.len() <= MAX_ADDRESSES {
         matcher.from = networks(sources);
     }
 }
 
+/// The destinations that get a large part each, or else the network that holds them all.
+pub fn targets(samples: &[&Observed]) -> Vec<IpNet> {
+    let counts = by_frequency(samples.iter().map(|sample| sample.destination));
+    let Some(&(first, most)) = counts.first() else {
+        return Vec::new();
+    };
+    let busy = counts
+        .iter()
+        .filter(|(it, count)| 8 * count >= most && it.is_ipv6() == first.is_ipv6());
+    networks(busy.map(|(address, _)| *address))
+}
+
 /// A few addresses of one family as they are, or else the smallest network that holds them.
-pub fn networks(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<IpNet> {
+fn networks(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<IpNet> {
     let addresses = distinct(addresses);
     if addresses.len() <= MAX_ADDRESSES {
         return addresses.into_iter().map(IpNet::from).collect();

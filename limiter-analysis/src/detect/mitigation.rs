@@ -9,9 +9,9 @@ use limiter_common::flows::known::Rank;
 use super::MAX_SIGNATURES;
 use super::attack::{Attack, NoRule, Signature};
 use super::baseline::Baseline;
-use super::induce::networks;
+use super::induce::targets;
 use super::matcher::Matcher;
-use super::record::{Observed, by_frequency, packets};
+use super::record::{Observed, packets};
 use super::search::{Found, Search};
 use super::window::Step;
 
@@ -112,6 +112,7 @@ impl Mitigation {
         &mut self,
         steps: &[&Step],
         baseline: &Baseline,
+        floor: f64,
         now: Duration,
         utc: Timestamp,
     ) -> bool {
@@ -146,6 +147,7 @@ impl Mitigation {
                 seconds: seconds / stride as f64,
                 rate: covered_rate + unmatched_rate,
                 covered_rate,
+                floor,
                 normal: &baseline.without_latest(distrusted),
                 normal_rate: baseline.is_ready().then(|| baseline.rate()),
                 handshake_rate: handshake_rate(steps, baseline),
@@ -222,18 +224,6 @@ impl Mitigation {
             last_flooded: now,
         });
     }
-}
-
-/// The destinations that get a large part each, or else the networks that hold them all.
-fn targets(samples: &[&Observed]) -> Vec<ipnet::IpNet> {
-    let counts = by_frequency(samples.iter().map(|sample| sample.destination));
-    let Some(&(first, most)) = counts.first() else {
-        return Vec::new();
-    };
-    let busy = counts
-        .iter()
-        .filter(|(it, count)| 8 * count >= most && it.is_ipv6() == first.is_ipv6());
-    networks(busy.map(|(address, _)| *address))
 }
 
 /// A new connection adds both packets and a flow. One fast transfer adds only packets.

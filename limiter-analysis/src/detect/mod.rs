@@ -141,7 +141,13 @@ impl Detector {
         if is_surging {
             mitigation.last_flooded = (now, utc);
             mitigation.attack.note_peak(&self.window.totals()?);
-            has_changed |= mitigation.search(&self.window.searched(), &self.baseline, now, utc);
+            has_changed |= mitigation.search(
+                &self.window.searched(),
+                &self.baseline,
+                self.floor,
+                now,
+                utc,
+            );
         }
         if mitigation.is_over(now) {
             return self.finish().map(Event::Ended);

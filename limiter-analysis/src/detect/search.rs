@@ -35,6 +35,8 @@ pub struct Search<'a> {
     /// Of all the window's traffic, and of the part that rules match.
     pub rate: f64,
     pub covered_rate: f64,
+    /// The least rate of an attack.
+    pub floor: f64,
     pub normal: &'a [&'a Record],
     /// `None` without a baseline.
     pub normal_rate: Option<f64>,
@@ -186,6 +188,9 @@ impl Search<'_> {
         );
         let mut fields = group.kind.fields().to_vec();
         fields.retain(|field| !is_syn || *field != Field::Port);
+        if group.anomaly.is_none() && self.have_ports_of_their_own(samples) {
+            fields.retain(|field| *field != Field::SourcePort);
+        }
         let earlier = self.in_force.iter().filter(|it| {
             it.kind == group.kind
                 && scope
@@ -203,7 +208,7 @@ impl Search<'_> {
         while found.len() < MAX_SIGNATURES_A_GROUP && self.rate_of(&rest) - usual > excess / 200.0 {
             let mut matcher = scope.clone();
             grow(&mut matcher, &rest, &training, &fields);
-            let flood = Vec::from_iter(rest.iter().copied().filter(|it| matcher.matches(it)));
+            let mut flood = Vec::from_iter(rest.iter().copied().filter(|it| matcher.matches(it)));
             if flood.len() < MIN_SAMPLES {
                 break;
             }
@@ -213,6 +218,7 @@ impl Search<'_> {
             }
             narrow_protocols(&mut matcher, &flood);
             narrow_addresses(&mut matcher, &flood);
+            flood.retain(|it| matcher.matches(it));
             let matches = normal
                 .iter()
                 .filter(|it| matcher.matches_record(it))
@@ -224,7 +230,14 @@ impl Search<'_> {
             }
             let is_known_service = group.port.is_some()
                 && (is_familiar || normal.len() >= FAMILIAR_SAMPLES && is_crude(&matcher, &flood));
-            if are_known(&flood) || !is_known_service && self.may_be_new_service(group, &flood) {
+            // Customers keep joining during an attack, and earn no rank while it has rules.
+            let are_bystanders = group.anomaly.is_none()
+                && are_conversations(&flood, rate)
+                && (excess < self.floor / 2.0 || rate < (excess / 10.0).min(self.floor / 2.0));
+            if are_known(&flood)
+                || are_bystanders
+                || !is_known_service && self.may_be_new_service(group, &flood)
+            {
                 why = NoRule::RealClients;
                 break;
             }
@@ -241,6 +254,15 @@ impl Search<'_> {
             true => Ok(found),
             false => Err(why),
         }
+    }
+
+    /// Whether these are clients who each chose a source port. A list of those describes no flood.
+    fn have_ports_of_their_own(&self, samples: &[&Observed]) -> bool {
+        let flows = distinct(samples.iter().map(|it| it.record.flow()));
+        let ports = distinct(samples.iter().map(|it| it.record.get(Field::SourcePort)));
+        2 * flows.len() <= samples.len()
+            && 2 * ports.len() > flows.len()
+            && are_conversations(samples, self.rate_of(samples))
     }
 
     /// A new service is as unlike the baseline as a flood is, so its traffic must speak for it.

@@ -6,6 +6,7 @@ mod floods;
 mod scenario;
 mod wire;
 
+use std::net::IpAddr;
 use std::process::Command;
 use std::time::Duration;
 
@@ -197,6 +198,41 @@ fn flash_crowds_get_no_rule() {
         vec![one_of(random, 900).udp(customers::GAME, &bytes(random, b"GS", length))]
     };
     assert_no_rule("the game", &sudden(20.0, players));
+}
+
+#[test]
+fn players_who_join_during_an_attack_get_no_rule() {
+    let neighbour = IpAddr::from([192, 0, 2, 12]);
+    for (name, flood, port, header) in [
+        (
+            "the usual game",
+            floods::ntp_reflection as Flood,
+            customers::GAME,
+            &b"GS"[..],
+        ),
+        ("an encrypted game", floods::ntp_reflection, 4000, b""),
+        ("the flooded game", floods::game_junk, customers::GAME, b""),
+    ] {
+        let outcome = long(200.0, 14.0).run(
+            |time| if time < 60.0 { 0.0 } else { 30.0 },
+            |_, random| {
+                if random.u8(..20) > 0 {
+                    return flood(random);
+                }
+                let mut packet = one_of(random, 6).udp(port, &bytes(random, header, 100));
+                packet.to = neighbour;
+                vec![packet]
+            },
+        );
+        assert!(meets(name, &outcome, 0.9, 0.001));
+        let signatures = &outcome.attacks[0].signatures;
+        assert!(
+            signatures
+                .iter()
+                .all(|it| it.rule.contains("to = [\"192.0.2.1\"]")),
+            "{name}"
+        );
+    }
 }
 
 #[test]
