@@ -24,7 +24,7 @@ pub fn apparent_traffic(packet: &Packet) -> Traffic {
     }
 }
 
-/// What a packet of the two commonest floods counts as, which takes no search of the records.
+/// What a packet of the three commonest floods counts as, which takes no search of the records.
 #[inline(always)]
 pub fn obvious_traffic(maps: &impl FlowMaps, packet: &Packet) -> Option<Traffic> {
     if packet.kind == Kind::Udp {
@@ -32,7 +32,10 @@ pub fn obvious_traffic(maps: &impl FlowMaps, packet: &Packet) -> Option<Traffic>
         return (!port.has(Port::CLIENT | Port::SESSIONS | Port::BEFORE_NAT))
             .then_some(Traffic::Udp);
     }
-    packet.tcp_flags.opens().then_some(Traffic::TcpSyn)
+    if packet.tcp_flags.opens() {
+        return Some(Traffic::TcpSyn);
+    }
+    (packet.kind == Kind::EchoRequest).then_some(Traffic::Icmp)
 }
 
 /// What a TCP segment that is no SYN counts as; `None` for a reply to what this host began.

@@ -64,8 +64,8 @@ pub fn parse_start<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Option<
     Some(true)
 }
 
-/// [`parse`] of unfragmented UDP and TCP with no IPv6 extension header, and of nothing else. It is
-/// short enough for the fields to stay in registers, and for those that nobody reads to cost nothing.
+/// [`parse`] of unfragmented UDP, TCP and ICMP with no IPv6 extension header, and of nothing else. It
+/// is short enough for the fields to stay in registers, and for those that nobody reads to cost nothing.
 #[inline(always)]
 pub fn parse_plain<F: Frame + ?Sized>(frame: &F) -> Option<Packet> {
     let mut packet = Packet::UNREAD;
@@ -80,10 +80,12 @@ pub fn parse_plain<F: Frame + ?Sized>(frame: &F) -> Option<Packet> {
         }
         _ => return None,
     };
-    if !matches!(packet.protocol, UDP | TCP) {
-        return None;
+    match (packet.protocol, packet.family) {
+        (UDP | TCP, _) => transport(frame, offset, &mut packet, dhcp_ports)?,
+        (ICMP, Family::V4) => icmp(frame, offset, &mut packet)?,
+        (ICMPV6, Family::V6) => icmpv6(frame, offset, &mut packet)?,
+        _ => return None,
     }
-    transport(frame, offset, &mut packet, dhcp_ports)?;
     Some(packet)
 }
 

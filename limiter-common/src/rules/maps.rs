@@ -6,11 +6,11 @@ use super::acl::Held;
 use super::generation::{FIRST_OVERLAY, Generation, SLOTS};
 use super::refusal_cache::RefusalCache;
 use super::rule::{Rule, RuleSet};
-use super::table::Set;
+use super::table::{Bucket, Set, full_at};
 use super::tree::Trees;
 use crate::address::{Address, Family};
 use crate::gcra::Ticks;
-use crate::hash::{Hash, Keys};
+use crate::hash::Keys;
 use crate::packet::Packet;
 use crate::word::Word;
 
@@ -61,9 +61,8 @@ pub trait Maps: Trees {
         Held::find(self, slot, family, source)
     }
 
-    /// The set that holds the packet's bucket under `rule`, and its key there.
     #[inline(always)]
-    fn bucket(&self, rule: &Rule, packet: &Packet) -> Option<(&Set, Hash)> {
+    fn bucket(&self, rule: &Rule, packet: &Packet) -> Bucket<'_> {
         let secret = &self.shared().keys.secret;
         let caller = || {
             let (family, caller) = packet.source.caller(packet.family);
@@ -81,11 +80,9 @@ pub trait Maps: Trees {
         Some((self.set(rule.table_slot, key.below(rule.sets))?, key))
     }
 
-    /// When that bucket is full again.
     #[inline(always)]
     fn full_at(&self, rule: &Rule, packet: &Packet) -> Ticks {
-        let bucket = self.bucket(rule, packet);
-        bucket.map_or(Ticks(0), |(set, key)| set.full_at(key))
+        full_at(self.bucket(rule, packet))
     }
 
     /// The automatic rules, whether or not their time is up.

@@ -22,19 +22,24 @@ pub enum Room {
     Crowded,
 }
 
-impl Set {
-    /// When the bucket of `key` is full again. One that is not here is full. Writes nothing, so
-    /// a refused flood shares no dirty line between CPUs.
-    #[inline(always)]
-    pub fn full_at(&self, key: Hash) -> Ticks {
+/// The set that holds a packet's bucket, and its key there. A block rule has none.
+pub type Bucket<'a> = Option<(&'a Set, Hash)>;
+
+/// When a bucket is full again. One that is not in its set is full. Writes nothing, so a refused
+/// flood shares no dirty line between CPUs.
+#[inline(always)]
+pub fn full_at(bucket: Bucket<'_>) -> Ticks {
+    if let Some((set, key)) = bucket {
         for way in 0..WAYS {
-            if self.tags[way].get() == key.0 {
-                return Ticks(self.full_at[way].get());
+            if set.tags[way].get() == key.0 {
+                return Ticks(set.full_at[way].get());
             }
         }
-        Ticks(0)
     }
+    Ticks(0)
+}
 
+impl Set {
     #[inline(always)]
     pub fn charge<A: Atomics>(&self, key: Hash, now: Ticks, price: Ticks) -> Room {
         for way in 0..WAYS {

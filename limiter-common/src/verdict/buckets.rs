@@ -8,15 +8,11 @@ use super::flood_clock::EmptyTotal;
 use super::outcome::{Reason, Verdict};
 use crate::action::Action;
 use crate::gcra::{Ticks, debt_with};
-use crate::hash::Hash;
 use crate::packet::{Frame, Kind};
 use crate::rate::Cost;
 use crate::rule_mask::{Refuser, RuleMask};
-use crate::rules::table::{Room, Set};
+use crate::rules::table::{Bucket, Room, full_at};
 use crate::rules::{MAX_POLICY_RULES, Rule, RuleSet};
-
-/// The set that holds a packet's bucket, and its key there. A block rule has none.
-type Bucket<'a> = Option<(&'a Set, Hash)>;
 
 impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
     /// Every rule is checked before any is charged, so a refusal costs no tokens. Only the first
@@ -149,8 +145,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
 
     #[inline(always)]
     fn debt(&self, rule: &Rule, bucket: Bucket<'_>) -> Ticks {
-        let full_at = bucket.map_or(Ticks(0), |(set, key)| set.full_at(key));
-        debt_with(full_at, self.scratch.now, self.price(rule))
+        debt_with(full_at(bucket), self.scratch.now, self.price(rule))
     }
 
     #[inline(always)]

@@ -37,6 +37,18 @@ fn a_flooding_source_keeps_all_that_its_rule_does_not_count() {
 }
 
 #[test]
+fn a_source_that_floods_pings_may_still_answer_one() {
+    for (family, echo_reply) in [(V4, 0), (V6, 129)] {
+        let mut host = Host::with_quota(5, "traffic = ['icmp']");
+        let ping = Packet::ping(family.caller(1));
+        assert_eq!(flood(&mut host, &ping), 5);
+        host.send(&ping.clone().reversed());
+        assert_eq!(flood(&mut host, &ping), 0);
+        assert!(host.passes(&Packet::icmp(family.caller(1), echo_reply, 0, 1)));
+    }
+}
+
+#[test]
 fn fields_are_matched_on_every_packet() {
     let mut host = Host::with_quota(5, "except_payload = ['abcd']");
     let packet = Packet::udp(V4.caller(1), 9);
