@@ -14,8 +14,23 @@ use super::{lab, protected, rule};
 use crate::programs::Programs;
 use crate::report::{self, Target};
 
-const ROUNDS: usize = 15;
-const PACKETS_A_ROUND: u32 = 100_000;
+/// How the contenders take turns.
+#[derive(Clone, Copy)]
+struct Turns {
+    rounds: usize,
+    packets: u32,
+}
+
+/// Each starts with what the others left in the CPU's caches, and with tokens earned meanwhile.
+const SHORT: Turns = Turns {
+    rounds: 15,
+    packets: 100_000,
+};
+/// Long enough for both to wear off, as they do in a real flood.
+const SUSTAINED: Turns = Turns {
+    rounds: 5,
+    packets: 2_000_000,
+};
 const PORT: u16 = 5000;
 const XDP_ABORTED: u32 = 0;
 
@@ -53,17 +68,21 @@ impl Rig {
 
     /// Nanoseconds a packet for each trial, less the driver's and an empty program's.
     pub fn compare<const N: usize>(&mut self, trials: [Trial; N]) -> Result<[f64; N]> {
+        self.compare_in(SHORT, trials)
+    }
+
+    fn compare_in<const N: usize>(&mut self, turns: Turns, trials: [Trial; N]) -> Result<[f64; N]> {
         let empty = self.empty.try_clone()?;
         // Lets tables fill up, and buckets run dry.
         for trial in trials {
-            self.time(trial, 15 * PACKETS_A_ROUND)?;
+            self.time(trial, 1_500_000)?;
         }
-        Ok(report::medians(ROUNDS, trials, |&trial| {
+        Ok(report::medians(turns.rounds, trials, |&trial| {
             let idle = Trial {
                 program: &empty,
                 ..trial
             };
-            let [idle, busy] = [idle, trial].map(|it| self.time(it, PACKETS_A_ROUND));
+            let [idle, busy] = [idle, trial].map(|it| self.time(it, turns.packets));
             busy.and_then(|busy| Ok(busy - idle?))
                 .expect("a trial that has run before")
         }))
@@ -110,7 +129,7 @@ impl Rig {
 
     /// Fails unless the trial's packets are refused, so that no shortcut is timed by mistake.
     pub fn ensure_refused(&mut self, trial: Trial) -> Result<()> {
-        self.time(trial, PACKETS_A_ROUND)?;
+        self.time(trial, SHORT.packets)?;
         let driver = self.programs.load("driver")?;
         let mut dropped = 0;
         for _ in 0..100 {
@@ -129,8 +148,8 @@ impl Rig {
         Ok(())
     }
 
-    /// Prints what ours and the textbook limiter cost on one flood, and returns ours.
-    pub fn against_textbook(&mut self, name: &str, ours: Trial, target: Target) -> Result<f64> {
+    /// Prints what ours and the textbook limiter cost on one flood.
+    pub fn against_textbook(&mut self, name: &str, ours: Trial, target: Target) -> Result<()> {
         let program = &self.programs.fd("textbook")?;
         let trials = [ours, Trial { program, ..ours }];
         if ours.sources != RANDOM {
@@ -138,10 +157,12 @@ impl Rig {
                 .into_iter()
                 .try_for_each(|it| self.ensure_refused(it))?;
         }
-        let [ours, textbook] = self.compare(trials)?;
-        let name = format!("{name}: {textbook:.1} ÷ {ours:.1} ns");
-        report::ratio(&name, textbook / ours, target);
-        Ok(ours)
+        for (length, turns) in [("short turns", SHORT), ("sustained", SUSTAINED)] {
+            let [ours, textbook] = self.compare_in(turns, trials)?;
+            let name = format!("{name}, {length}: {textbook:.1} ÷ {ours:.1} ns");
+            report::ratio(&name, textbook / ours, target);
+        }
+        Ok(())
     }
 }
 
