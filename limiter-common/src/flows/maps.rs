@@ -38,7 +38,7 @@ tables! {
     Conversations = "CONVERSATIONS", version 1, 6_291_456 bytes;
     Sessions = "SESSIONS", version 1, 8_388_608 bytes;
     Callers = "CALLERS", version 1, 8_454_144 bytes;
-    Recent = "RECENT", version 1, 2_023_752 bytes;
+    Recent = "RECENT", version 2, 2_056_520 bytes;
 }
 
 #[derive(Zeroable)]
@@ -87,7 +87,8 @@ pub struct Conversations {
 #[repr(C)]
 pub struct Sessions {
     pub established: Records<{ 1 << 16 }>,
-    /// QUIC handshakes under way, by flow, and by the connection ID that the host chose.
+    /// QUIC handshakes under way, by flow, and by the connection ID that the host chose. Also the
+    /// indices that it chose for WireGuard.
     pub(super) handshakes: Records<{ 1 << 15 }>,
     /// A few bytes of each datagram just admitted, by which to know an echo.
     pub(super) payloads: Records<{ 1 << 15 }>,
@@ -117,6 +118,8 @@ pub struct Recent {
     pub(super) expected_fragments: [Word; 1 << 14],
     /// Evidence that builds up over several of the host's packets.
     pub(super) evidence: [Word; 1 << 15],
+    /// How many callers are on their way to being known, by local address and port.
+    pub(super) newcomers: [Word; 1 << 12],
     /// How fast known callers send while a shared bucket is empty.
     pub(crate) caller_rates: [Word; 1 << 16],
     /// How much verified callers have overdrawn each shared bucket.

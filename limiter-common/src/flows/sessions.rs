@@ -10,13 +10,15 @@ use super::payload;
 use super::ports::Port;
 use super::records::CoarseTime;
 use crate::hash::Hash;
-use crate::packet::{Frame, Packet, Shape};
+use crate::packet::{Frame, Packet, Shape, field};
 
 /// About an hour without a packet from the peer.
 const SESSION_FOR: u32 = 3400;
 const REFRESH_AFTER: u32 = 30;
 /// Longer than QUIC servers wait for a handshake to finish.
 const HANDSHAKE_FOR: u32 = 64;
+/// WireGuard gives up a handshake's keys after three minutes.
+const INDEX_FOR: u32 = 180;
 
 const IKE: u16 = 500;
 const IPSEC_NAT: u16 = 4500;
@@ -64,6 +66,11 @@ pub fn is_established<F: Frame + ?Sized>(
     match tables.established.get(key, now) {
         Some(record) if record.expires() > now.plus(SESSION_FOR - REFRESH_AFTER) => return true,
         Some(_) => {}
+        // A peer that has roamed. The host's next packet to it makes a record of its new address.
+        None if shape == Shape::WireGuard => {
+            let key = wireguard_index(maps, frame, packet, flow);
+            return key.is_some_and(|(_, key)| tables.handshakes.get(key, now).is_some());
+        }
         None if !port.has(Port::QUIC) => return false,
         // Only a peer that received the host's first packets knows the connection ID in them.
         None => {
@@ -77,6 +84,21 @@ pub fn is_established<F: Frame + ?Sized>(
     }
     establish(maps, flow, key, now);
     true
+}
+
+/// A WireGuard message's type, and a key for its first index. In a handshake that is the sender's
+/// random choice, which the other end then puts in the same place in its data.
+#[inline(always)]
+fn wireguard_index<F: Frame + ?Sized>(
+    maps: &impl FlowMaps,
+    frame: &F,
+    packet: &Packet,
+    flow: &Flow,
+) -> Option<(u8, Hash)> {
+    let [kind, _, _, _, index @ ..] = frame.load::<8>(packet.payload_start())?;
+    let local = maps.keys().secret.address(flow.local);
+    let key = local.with(flow.local_port.into());
+    Some((kind, key.with(u32::from_ne_bytes(index))))
 }
 
 /// How much a packet from a stranger looks like the start of a session, or one that has moved.
@@ -117,6 +139,25 @@ pub fn note_sent<M: FlowMaps, F: Frame + ?Sized>(
 ) -> bool {
     let shape = Shape::of(frame, packet);
     let flow = &session_flow(Flow::leaving(packet), shape, packet);
+    let is_of_session = is_or_establishes(maps, frame, packet, shape, flow, now);
+    if is_of_session
+        && shape == Shape::WireGuard
+        && let Some((1 | 2, key)) = wireguard_index(maps, frame, packet, flow)
+    {
+        maps.put(&maps.sessions().handshakes, key, 0, now.plus(INDEX_FOR));
+    }
+    is_of_session
+}
+
+#[inline(always)]
+fn is_or_establishes<M: FlowMaps, F: Frame + ?Sized>(
+    maps: &M,
+    frame: &F,
+    packet: &Packet,
+    shape: Shape,
+    flow: &Flow,
+    now: CoarseTime,
+) -> bool {
     let (key, tables) = (flow.key(maps.keys()), maps.sessions());
     let port = maps.ports().get(flow.protocol, flow.local_port);
     if port.has(Port::SESSIONS) && tables.established.get(key, now).is_some() {
@@ -170,7 +211,7 @@ fn is_wireguard<F: Frame + ?Sized>(frame: &F, packet: &Packet) -> bool {
     let Some(bytes) = frame.load::<24>(packet.payload_start()) else {
         return false;
     };
-    let word = |at: usize| u32::from_le_bytes([0, 1, 2, 3].map(|byte| bytes[at + byte]));
+    let word = |at: usize| u32::from_le_bytes(field(&bytes, at));
     let (index, counter_high, ciphertext) = (word(4), word(12), word(20));
     let has_its_length = match bytes[0] {
         1 => packet.udp_bytes() == 148,
@@ -228,7 +269,7 @@ fn completes_evidence<F: Frame + ?Sized>(
     let Some(bytes) = frame.load::<24>(packet.payload_start()) else {
         return false;
     };
-    let start = u64::from_be_bytes([0, 1, 2, 3, 4, 5, 6, 7].map(|at| bytes[at]));
+    let start = u64::from_be_bytes(field(&bytes, 0));
     // The flag of an answer, and then one question or nothing at all.
     if matches!(
         bytes,

@@ -23,6 +23,10 @@ const SERVED_FOR: u32 = 120;
 const KNOWN_AFTER: u32 = 5;
 /// …with no gap this long. Chance repeats in a random flood do not string together so.
 const LONGEST_GAP: u32 = 5;
+/// More newcomers than this at one port may be a flood that no rule counts yet…
+const MAX_NEWCOMERS: u64 = 500;
+/// …so each of their steps is 2 to this power times as long, which comes to about ten minutes.
+const CROWD_STEP_BITS: u32 = 7;
 
 /// A request's state: a socket was listening when it came.
 const HAD_LISTENER: u32 = 1;
@@ -256,10 +260,27 @@ fn note_answer(
             return;
         }
         if is_calm() {
-            age = (record.state() + expires.0 - record.expires().0).min(KNOWN_AFTER);
+            let is_slow = record.state() < KNOWN_AFTER && is_crowded(maps, flow, now);
+            let bits = if is_slow { CROWD_STEP_BITS } else { 0 };
+            let steps = (expires.0 >> bits) - (record.expires().0 >> bits);
+            age = (record.state() + steps).min(KNOWN_AFTER);
         }
         let rank = (age == KNOWN_AFTER).then_some(Rank::Seen);
         known::renew(maps, flow, rank, now);
     }
     maps.put(exchanges, key, age, expires);
+}
+
+/// Counts a newcomer's step into the debt of its port, which each step of time repays by
+/// [`MAX_NEWCOMERS`].
+#[inline(always)]
+fn is_crowded(maps: &impl FlowMaps, flow: &Flow, now: CoarseTime) -> bool {
+    let address = maps.keys().secret.address(flow.local);
+    let repaid_at = (address.with(flow.local_port.into())).pick(&maps.recent().newcomers);
+    let now = u64::from(now.0) * MAX_NEWCOMERS;
+    let debt = repaid_at.get().saturating_sub(now);
+    if debt < 4 * MAX_NEWCOMERS {
+        repaid_at.set(now + debt + 1);
+    }
+    debt >= MAX_NEWCOMERS
 }

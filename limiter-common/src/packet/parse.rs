@@ -136,7 +136,7 @@ pub fn parse_quoted<F: Frame + ?Sized>(frame: &F, error: &Packet) -> Option<Pack
 }
 
 #[inline(always)]
-fn field<const N: usize, const OF: usize>(header: &[u8; OF], offset: usize) -> [u8; N] {
+pub(crate) fn field<const N: usize, const OF: usize>(header: &[u8; OF], offset: usize) -> [u8; N] {
     *header[offset..].first_chunk().unwrap_or(&[0; N])
 }
 

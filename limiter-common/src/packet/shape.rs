@@ -53,14 +53,17 @@ impl Shape {
             [1 | 2 | 4, 0, 0, 0, ..] => Self::WireGuard,
             // Versions 1.0 and 1.2: change of cipher, handshake and application data.
             [20 | 22 | 23, 0xfe, 0xff | 0xfd, ..] => Self::Dtls,
-            // VXLAN: plain, with a next protocol (GPE), and with a group policy (GBP).
-            [0x08 | 0x0c, 0, 0, _, _, _, _, 0] | [0x88, _, ..0x80, _, _, _, _, 0] => Self::Overlay,
-            // Geneve that carries Ethernet.
-            [..0x40, _, 0x65, 0x58, _, _, _, 0] => Self::Overlay,
             // Versions 1 and 2.
             [0x80..=0xff, 0, 0, 0, 1, ..] | [0x80..=0xff, 0x6b, 0x33, 0x43, 0xcf, ..] => {
                 Self::QuicLong
             }
+            // QUIC's version negotiation goes to anyone, and repeats what its request chose.
+            [0x80..=0xff, 0, 0, 0, 0, ..] => Self::None,
+            // VXLAN: plain, with a next protocol (GPE), and with a group policy (GBP).
+            [0x08 | 0x0c, 0, 0, _, _, _, _, 0] => Self::Overlay,
+            [0x88, flags, ..0x80, _, _, _, _, 0] if flags & !0x48 == 0 => Self::Overlay,
+            // Geneve that carries Ethernet.
+            [..0x40, flags, 0x65, 0x58, _, _, _, 0] if flags & !0xc0 == 0 => Self::Overlay,
             // A control packet, an acknowledgement, and the two kinds of client reset.
             [0x20 | 0x28 | 0x38 | 0x50, ..] => Self::OpenVpn,
             // The two kinds of data, with the top byte of their packet counts.

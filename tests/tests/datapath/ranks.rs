@@ -123,6 +123,36 @@ fn forged_sources_that_crept_in_beforehand_yield_to_verified_and_to_lighter_call
 }
 
 #[test]
+fn a_flood_that_starts_below_the_total_does_not_become_known() {
+    let mut host = host();
+    let mut players = Crowd::new(0, 10, 64.0);
+    play(&mut host, 8, &mut [&mut players]);
+    let mut forged = Crowd::new(1000, 2000, 1.5);
+    play(&mut host, 30, &mut [&mut players, &mut forged]);
+    forged.rate *= 3.0;
+    play(&mut host, 8, &mut [&mut players, &mut forged]);
+    players.assert_keeps_99_percent();
+}
+
+#[test]
+fn a_crowd_of_real_newcomers_becomes_known_in_the_end() {
+    for (callers, seconds) in [(400, 8), (800, 700)] {
+        let mut host = host();
+        let mut players = Crowd::new(0, callers, 2.0);
+        for _ in 0..seconds {
+            host.now += Duration::from_secs(1);
+            for [request, answer] in &players.frames {
+                assert!(host.verdict(request).passes());
+                host.simulator.egress(answer, host.now);
+            }
+        }
+        let mut forged = Crowd::new(1000, 50_000, 0.4);
+        play(&mut host, 4, &mut [&mut players, &mut forged]);
+        players.assert_keeps_99_percent();
+    }
+}
+
+#[test]
 fn a_few_verified_flooders_cannot_use_up_the_overdraft() {
     // Flat out, and then just within their own limits.
     for (bots, rate_of_each) in [(5, 10_000.0), (30, 490.0)] {

@@ -98,7 +98,7 @@ fn each_protocol_runs_free_whoever_speaks_first_after_idling_and_after_roaming()
 type Server = fn(request: &[u8], n: u32) -> Vec<u8>;
 
 /// Servers that answer anyone.
-const SERVERS: [(&str, Server); 9] = [
+const SERVERS: [(&str, Server); 10] = [
     ("echo", |request, _| request.into()),
     ("echo and more", |request, _| [request, b"ok"].concat()),
     ("DNS that only sets a flag", |request, _| {
@@ -121,6 +121,9 @@ const SERVERS: [(&str, Server); 9] = [
         [&n.to_le_bytes()[..], &noise(60)].concat()
     }),
     ("ciphertext", |_, _| noise(96)),
+    ("QUIC's version negotiation", |request, n| {
+        [&[0x80 | n as u8, 0, 0, 0, 0, 40, 7, 0], &request[..40]].concat()
+    }),
 ];
 
 #[test]
@@ -165,6 +168,26 @@ fn a_quic_peer_proves_itself_with_the_servers_connection_id() {
         (0..30).for_each(|_| host.answer(&request, short(b"client's")));
         assert_eq!(host.count(&request.payload(short(id)).times(100)), expected);
     }
+}
+
+#[test]
+fn a_wireguard_peer_that_roams_is_known_by_the_hosts_index() {
+    let mut host = Host::with_quota(5, "");
+    let first = Packet::udp(stranger(1), 51820);
+    let mut callers = (2..).map(stranger);
+    let mut roams = |host: &mut Host, index: u8| {
+        let data = starting(&[4, 0, 0, 0, index, 9, 9, 9]);
+        let moved = Packet::udp(callers.next().unwrap(), 51820).payload(data);
+        host.count(&moved.times(100))
+    };
+    // The second handshake renews the keys of a session.
+    for index in [1, 2] {
+        assert_eq!(roams(&mut host, index), 5);
+        host.answer(&first, &starting(&[2, 0, 0, 0, index, 9, 9, 9])[..92]);
+        host.now += Duration::from_secs(120);
+        assert_eq!(roams(&mut host, index), 100);
+    }
+    assert_eq!(roams(&mut host, 1), 5);
 }
 
 #[test]
