@@ -38,7 +38,7 @@ enum Benchmark {
     Packet(packet::Options),
     /// replay and advise, beside GoAccess
     Replay(replay::Options),
-    /// Floods, requests, reloads and store restarts for a long time; it runs only when named
+    /// Floods, attacks, requests, reloads and store restarts for a long time; it runs only when named
     Soak(soak::Options),
     /// Decisions through Redis, beside plain INCR
     Store,

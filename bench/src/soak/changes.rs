@@ -7,7 +7,7 @@ use limiter_tests::http::{Connection, Daemon};
 use limiter_tests::{Lab, Redis};
 
 use super::dialer::Dialer;
-use super::{floods, requests};
+use super::{attacks, floods, requests};
 
 const METRICS: u16 = 9429;
 
@@ -85,6 +85,7 @@ pub fn write_policy(lab: &Lab, store: &Redis, dialer: &Dialer) {
         metrics = {{ listen = '127.0.0.1:{METRICS}' }}
         {}
         {}
+        {}
         [[packet]]
         name = 'changing-packet'
         rate = '1000000/s'
@@ -96,6 +97,7 @@ pub fn write_policy(lab: &Lab, store: &Redis, dialer: &Dialer) {
         burst = {burst}",
         requests::policy(dialer),
         floods::policy(),
+        attacks::policy(),
     );
     replace(lab, "limiter.toml", &policy);
 }

@@ -1,6 +1,8 @@
-//! Both tiers under floods and requests for a long time, while the policy, the lists and the store
-//! change beneath them. It fails unless memory and descriptors stay flat and every counter adds up.
+//! Both tiers under floods, attacks and requests for a long time, while the policy, the lists and the
+//! store change. It fails unless memory and descriptors stay flat, every counter adds up, and an
+//! attack was mitigated.
 
+mod attacks;
 mod changes;
 mod dialer;
 mod floods;
@@ -13,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 use limiter_tests::http::Daemon;
 use limiter_tests::{Lab, Redis, eventually};
 
+use self::attacks::Attacks;
 use self::changes::{Change, Setup};
 use self::dialer::Dialer;
 use self::floods::Floods;
@@ -66,6 +69,7 @@ pub fn run(Options { minutes, tls }: Options) -> Result<()> {
     let dialer = Dialer::new(&lab, tls);
     changes::write_policy(&lab, &store, &dialer);
     changes::write_list(&lab);
+    let mut attacks = Attacks::new(&lab);
     let daemon = Daemon::start(&mut lab.command("run"));
     let mut setup = Setup {
         lab: &lab,
@@ -79,7 +83,7 @@ pub fn run(Options { minutes, tls }: Options) -> Result<()> {
     let (requests, mut floods) = (Requests::start(&lab, &dialer, end), Floods::new(&lab));
     let (mut footprints, mut rounds) = (Footprints::default(), 0);
     while Instant::now() < end {
-        floods.during(|| {
+        let changes = || {
             for change in Change::ALL {
                 setup.make(change);
                 std::thread::sleep(PAUSE);
@@ -88,7 +92,8 @@ pub fn run(Options { minutes, tls }: Options) -> Result<()> {
                     footprints.sample(&setup.daemon);
                 }
             }
-        });
+        };
+        floods.during(|| attacks.during(rounds, changes));
         rounds += 1;
     }
     let mut sums = requests.finish(&lab);
@@ -110,13 +115,16 @@ pub fn run(Options { minutes, tls }: Options) -> Result<()> {
             println!("  {line}");
         }
     }
+    let (of_attacks, mitigated) = attacks.finish();
+    sums.extend(of_attacks);
     let is_flat = footprints.judge();
     report::heading(&format!("{:<60}{:>10}{:>10}", "", "expected", "counted"));
     let wrong = sums.iter().filter(|sum| !sum.judge()).count();
-    if !is_flat || wrong > 0 {
+    if !is_flat || wrong > 0 || mitigated == 0 {
         eprintln!("\nThe daemon's log:\n{}", setup.daemon.log());
     }
     ensure!(is_flat, "a process grew, or was replaced");
     ensure!(wrong == 0, "{wrong} counts do not add up");
+    ensure!(mitigated > 0, "no attack was mitigated");
     Ok(())
 }
