@@ -1,6 +1,5 @@
-//! The demo's last act: a caller ignores its 429s until XDP takes over, and what each answer cost.
+//! A caller ignores its 429s until XDP takes over, and what each answer cost.
 
-use std::net::TcpStream;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
@@ -28,7 +27,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     println!("{}\n$ limiter run &", lab.policy());
     let daemon = Daemon::start(&mut lab.command("run"));
     let process = daemon.http_process().context("there is no HTTP process")?;
-    let receiver = napi::thread(&lab.host, cpus()[0])?.unsigned_abs();
+    let receiver = napi::thread(&lab.host, cpus()[0])?;
     // Or the server's thread would do the caller's receiving too.
     napi::thread(&lab.client, cpus()[0])?;
     let microseconds_each = || {
@@ -78,8 +77,7 @@ pub fn run(lab: &Lab) -> Result<()> {
 }
 
 fn get() -> Message {
-    let stream = TcpStream::connect(V4.host_port(PORT)).expect("connecting");
-    Connection::over(stream).ask("GET /", &["Connection: close"])
+    Connection::to(V4.host_port(PORT)).ask("GET /", &["Connection: close"])
 }
 
 fn hammer() {

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, RwLock, RwLockWriteGuard};
 use std::{fs, io, thread};
 
-use crate::{Background, Outcome, PATIENCE, eventually};
+use crate::{Background, Outcome, PATIENCE, children, eventually};
 
 /// A request or a response.
 #[derive(Clone, Debug, Default)]
@@ -217,9 +217,7 @@ impl Daemon {
 
     /// The ids of the processes that it has started.
     pub fn children(&self) -> Vec<u32> {
-        let id = self.process.0.id();
-        let ids = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
-        ids.split_whitespace().flat_map(str::parse).collect()
+        children(self.process.0.id())
     }
 
     /// The id of the process that parses HTTP.

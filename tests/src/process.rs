@@ -60,6 +60,20 @@ impl Outcome for Command {
     }
 }
 
+/// The ids of the processes that a process's main thread has started, oldest first.
+pub fn children(process: u32) -> Vec<u32> {
+    let ids = fs::read_to_string(format!("/proc/{process}/task/{process}/children"));
+    let ids = ids.unwrap_or_default();
+    ids.split_whitespace().flat_map(str::parse).collect()
+}
+
+/// `None` once it has ended.
+pub fn resident_kilobytes(process: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    let (_, rest) = status.split_once("VmRSS:")?;
+    rest.split_whitespace().next()?.parse().ok()
+}
+
 /// The CPU time of a process's threads, and of its children's.
 pub fn cpu_nanos(process: u32) -> u64 {
     let threads = fs::read_dir(format!("/proc/{process}/task")).expect("the server is running");

@@ -46,3 +46,12 @@ pub fn is_root() -> bool {
     }
     root
 }
+
+/// The last release's `limiter`.
+pub fn released_binary() -> Option<PathBuf> {
+    let binary = env::var_os("LIMITER_RELEASED").map(PathBuf::from);
+    if binary.is_none() {
+        cannot_run("LIMITER_RELEASED is not set");
+    }
+    binary
+}

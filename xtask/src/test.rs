@@ -38,7 +38,7 @@ enum Place {
     Linux6_12,
     /// The core kernel tests in QEMU, on Linux 6.1 for arm64
     Arm,
-    /// The core kernel tests in QEMU, over vmxnet3 and e1000e
+    /// The `drivers::` kernel tests in QEMU, over vmxnet3 and e1000e
     Nics,
     /// The .deb, the tarball and `cargo install`, in QEMU; a filter leaves them out
     Packages,

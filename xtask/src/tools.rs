@@ -42,11 +42,10 @@ pub const TESTS: &[Tool] = &[
     Tool("haproxy", "haproxy"),
     Tool("keepalived", "keepalived"),
     Tool("faketime", "faketime"),
-    // Runs fail2ban.
+    // Runs fail2ban, and a receiver of webhooks.
     Tool("/usr/bin/python3", "python3"),
     Tool("redis-server", "redis-server"),
     Tool("nginx", "nginx-light"),
-    Tool("python3", "python3"),
     Tool("wrk", "wrk"),
 ];
 

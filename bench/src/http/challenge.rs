@@ -9,10 +9,10 @@ use anyhow::{Context as _, Result};
 use http::header::{ACCEPT, COOKIE, SET_COOKIE};
 use http::{HeaderValue, Request, Response};
 use limiter_http::{Limiter, Origin};
-use limiter_tests::Lab;
 use limiter_tests::examples::example;
 use limiter_tests::http::Daemon;
 use limiter_tests::scrape::scrape;
+use limiter_tests::{Lab, children, resident_kilobytes};
 
 use super::Load;
 use super::decisions::time;
@@ -69,15 +69,9 @@ fn pass() -> Result<()> {
 
 /// Of the process that serves HTTP, in kB.
 fn resident(server: &Server) -> Result<f64> {
-    let id = server.process.0.id();
-    let children = fs::read_to_string(format!("/proc/{id}/task/{id}/children"))?;
-    let child = children
-        .split_whitespace()
-        .last()
-        .context("the HTTP process")?;
-    let status = fs::read_to_string(format!("/proc/{child}/status"))?;
-    let mut words = status.split_whitespace().skip_while(|it| *it != "VmRSS:");
-    Ok(words.nth(1).context("VmRSS")?.parse()?)
+    let process = children(server.process.0.id()).pop();
+    let kilobytes = process.and_then(resident_kilobytes);
+    Ok(kilobytes.context("there is no HTTP process")? as f64)
 }
 
 fn page(load: Load) -> Result<()> {

@@ -20,7 +20,7 @@ pub fn run(load: Load) -> Result<()> {
     drop(ours.lab.client.connect(V4.client(), V4.host_port(80)));
     let receiver = |rig: &Rig| {
         napi::thread(&rig.lab.client, rig.client_cpu)?;
-        napi::thread(&rig.lab.host, rig.server_cpu).map(i32::unsigned_abs)
+        napi::thread(&rig.lab.host, rig.server_cpu)
     };
     let (our_receiver, their_receiver) = (receiver(&ours)?, receiver(&peers)?);
     let compare = |state: &str, [to_us, to_them]: [&Namespace; 2], cpu, target| {

@@ -1,10 +1,8 @@
 //! What a policy that uses nothing new pays, beside the last release.
 
-use std::env;
-
 use anyhow::{Context, Result};
 use limiter_tests::address::Family::V4;
-use limiter_tests::{Lab, Outcome};
+use limiter_tests::{Lab, Outcome, released_binary};
 
 use super::test_run::{RANDOM, Rig, Trial, udp};
 use super::{lab, protected, rule};
@@ -12,7 +10,7 @@ use crate::report;
 
 pub fn run() -> Result<()> {
     report::heading("A policy with no field rules: ns a packet more than the last release");
-    let released = env::var_os("LIMITER_RELEASED").context("LIMITER_RELEASED is not set")?;
+    let released = released_binary().context("this benchmark needs the last release")?;
     let (mut rig, frame) = (Rig::new()?, udp(V4));
     let total = "[[packet]]\nname = 'all'\nper = 'total'\nrate = '100/s'\nburst = 100";
     let ample = "[[packet]]\nname = 'ample'\nrate = '100000000/s'\nburst = 100000000";
@@ -23,7 +21,7 @@ pub fn run() -> Result<()> {
     ] {
         let before = lab()?;
         before.write_policy(policy);
-        before.command_of(released.as_ref(), "apply").succeeds();
+        before.command_of(&released, "apply").succeeds();
         let labs = [protected(policy)?, before];
         let programs = labs.each_ref().map(Lab::ingress);
         let [now, before] = rig.compare(programs.each_ref().map(|program| Trial {

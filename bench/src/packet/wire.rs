@@ -1,12 +1,12 @@
 //! The whole receive path over veth: the receiving thread's CPU time for each packet.
 
 use std::net::UdpSocket;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use anyhow::Result;
 use limiter_tests::address::Family::V4;
-use limiter_tests::{Flood, Lab, Namespace, Packet, cpus, napi, pin_to_cpu};
+use limiter_tests::{Flood, Lab, Namespace, Packet, cpu_nanos, cpus, napi, pin_to_cpu};
 
 use super::terms::{BURST, CALLERS, RATE};
 use super::{lab, nftables, protected, rule};
@@ -24,7 +24,7 @@ pub struct Receiver {
     lab: Lab,
     /// Sends to the lab's client, which relays to the host.
     sender: Namespace,
-    thread: i32,
+    thread: u32,
     _relay: Programs,
     /// Never read, so admitted packets end at its full buffer.
     _sink: UdpSocket,
@@ -73,11 +73,10 @@ impl Receiver {
     }
 
     fn totals(&self) -> Option<(f64, f64)> {
-        let first_number = |text: &str| text.split_whitespace().next()?.parse().ok();
         let statistics = self.lab.host.sh("ethtool -S eth0");
         let (_, packets) = statistics.split_once("rx_queue_0_xdp_packets:")?;
-        let schedule = fs::read_to_string(format!("/proc/{}/schedstat", self.thread)).ok()?;
-        Some((first_number(&schedule)?, first_number(packets)?))
+        let packets = packets.split_whitespace().next()?.parse().ok()?;
+        Some((cpu_nanos(self.thread) as f64, packets))
     }
 }
 

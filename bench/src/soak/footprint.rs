@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use limiter_tests::http::Daemon;
+use limiter_tests::resident_kilobytes;
 
 /// The allocator's own drift.
 const MEMORY_SLACK_PERCENT: u64 = 5;
@@ -54,11 +55,9 @@ impl Footprints {
 }
 
 fn read(id: u32) -> Option<(String, Sample)> {
-    let text = |file| fs::read_to_string(format!("/proc/{id}/{file}")).ok();
-    let (status, arguments) = (text("status")?, text("cmdline")?);
-    let resident = status.split_once("VmRSS:")?.1.split_whitespace().next()?;
+    let arguments = fs::read_to_string(format!("/proc/{id}/cmdline")).ok()?;
     let sample = Sample {
-        kilobytes: resident.parse().ok()?,
+        kilobytes: resident_kilobytes(id)?,
         descriptors: fs::read_dir(format!("/proc/{id}/fd")).ok()?.count() as u64,
     };
     Some((arguments.split('\0').nth(1)?.to_owned(), sample))

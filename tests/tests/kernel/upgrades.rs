@@ -8,7 +8,7 @@ use std::thread;
 
 use limiter_tests::address::Family::V4;
 use limiter_tests::http::Daemon;
-use limiter_tests::{Lab, Namespace, Outcome, Packet, cannot_run, limiter_binary};
+use limiter_tests::{Lab, Namespace, Outcome, Packet, limiter_binary, released_binary};
 
 use crate::support::{
     PORT, assert_mentions, drain, inbound, open, outbound, passed, quota, transfer,
@@ -147,8 +147,8 @@ fn host_only_pins_of_another_layout_are_replaced_and_never_read() {
 /// The guest is routed with no conntrack, so only the old program's records know its flows.
 #[test]
 fn host_only_an_upgrade_from_the_last_release_breaks_no_connection() {
-    let Some(released) = std::env::var_os("LIMITER_RELEASED") else {
-        return cannot_run("LIMITER_RELEASED is not set");
+    let Some(released) = released_binary() else {
+        return;
     };
     let Some(lab) = Lab::new() else { return };
     let (guest, address) = (Namespace::create(), IpAddr::from([198, 18, 0, 2]));
@@ -162,8 +162,8 @@ fn host_only_an_upgrade_from_the_last_release_breaks_no_connection() {
         ip route add 198.51.100.0/24 via 198.18.0.1");
     let strays = quota("strays", 1, "traffic = ['tcp-stray']\nper = 'total'");
     lab.write_policy(&(strays + &quota("udp", 5, "traffic = ['udp']")));
-    lab.command_of(released.as_ref(), "apply").succeeds();
-    lab.command_of(released.as_ref(), "deny add 198.51.100.9")
+    lab.command_of(&released, "apply").succeeds();
+    lab.command_of(&released, "deny add 198.51.100.9")
         .succeeds();
     let server = (address, 80).into();
     let connections = [

@@ -120,7 +120,7 @@ impl Flood {
         let _upstream = rig.upstream();
         (rig.lab.client).sh("ip route add local 100.64.0.0/22 dev lo");
         napi::thread(&rig.lab.client, rig.client_cpu)?;
-        let receiver = napi::thread(&rig.lab.host, rig.server_cpu)?.unsigned_abs();
+        let receiver = napi::thread(&rig.lab.host, rig.server_cpu)?;
         let spent = || cpu_nanos(receiver) + cpu_nanos(server.process.0.id());
         let [turns, attempts, answered] = [0; 3].map(AtomicU32::new);
         let (client, before, start) = (Client::new(false, &[X25519]), spent(), Instant::now());
