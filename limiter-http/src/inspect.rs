@@ -41,6 +41,8 @@ impl Pipeline {
 
     /// Forgets what each claim's caller has used, on every host that shares the store.
     pub async fn reset(&self, claims: &[Claim]) -> Result<(), Unavailable> {
-        self.backend.reset(claims).get().await
+        self.backend.reset(claims).get().await?;
+        self.shared.corrections.note();
+        Ok(())
     }
 }

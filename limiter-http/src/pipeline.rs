@@ -16,6 +16,7 @@ use crate::escalation::PendingOffences;
 use crate::leases::Leases;
 use crate::room::Entry;
 use crate::settlement::CostHeaders;
+use crate::usage::Corrections;
 use crate::{
     Claim, Clock, Cost, Decision, Engine, Format, KeyFault, Listing, LoadError, Notice, Observed,
     Observer, Permit, RequestView, Rule, Sample, Sampler, cors,
@@ -58,6 +59,7 @@ pub(crate) struct Shared {
     pub observer: OnceLock<Arc<dyn Observer>>,
     pub offences: PendingOffences,
     pub secret: Arc<Secret>,
+    pub corrections: Corrections,
 }
 
 /// What applies to one request.
@@ -86,6 +88,7 @@ impl Pipeline {
                 observer: OnceLock::new(),
                 offences: PendingOffences::default(),
                 secret: Arc::default(),
+                corrections: Corrections::default(),
             }),
         }
     }

@@ -129,6 +129,7 @@ impl Settlement {
                 ..charge.claim
             };
             pipeline.backend.adjust(&claim, by, self.0.time);
+            pipeline.shared.corrections.note();
         }
     }
 

@@ -1,6 +1,7 @@
 //! Saves what callers have used of each rule, so that a restart gives nobody a fresh allowance.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +20,26 @@ enum Saved {
 #[error("the saved usage is damaged, or comes from a later version")]
 pub struct UsageError(#[from] postcard::Error);
 
+/// Whether usage has changed with no admission: by a settled cost, or a reset.
+#[derive(Default)]
+pub(crate) struct Corrections(AtomicBool);
+
+impl Corrections {
+    /// Writes only the first time, so that the threads share the cache line.
+    pub fn note(&self) {
+        if !self.0.load(Ordering::Relaxed) {
+            self.0.store(true, Ordering::Release);
+        }
+    }
+}
+
 impl Limiter {
+    /// Whether a cost was settled or a caller reset since the last call.
+    #[doc(hidden)]
+    pub fn take_corrected(&self) -> bool {
+        (self.pipeline().shared.corrections.0).swap(false, Ordering::Acquire)
+    }
+
     /// What callers have used of the counters in memory, for [`Limiter::restore_usage`]. It reads
     /// every table in use, so call it where blocking is allowed. Requests go on meanwhile.
     pub fn save_usage(&self) -> Vec<u8> {

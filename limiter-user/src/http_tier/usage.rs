@@ -112,7 +112,8 @@ fn keep_saving(limiter: &Limiter, mut files: UsageFiles, stop: &mpsc::Receiver<(
         let (start, engine) = (Instant::now(), limiter.engine());
         let admitted = engine.rules().iter().map(|it| it.counts().admitted).sum();
         drop(engine);
-        if admitted == saved_at_count && !is_last {
+        let is_stale = limiter.take_corrected() || admitted != saved_at_count || is_failing;
+        if !is_stale && !is_last {
             continue;
         }
         let usage = limiter.save_usage();

@@ -373,15 +373,24 @@ fn usage_outlasts_a_restart_with_a_new_limit_and_a_crash() {
     let daemon = site.run();
     let saved =
         || ["usage.0", "usage.1"].map(|it| fs::read(site.lab.path("state").join(it)).unwrap());
+    let crash_once_saved = |before| {
+        eventually("it is saved", || saved() != before);
+        let crashed = daemon.http_process().unwrap().to_string();
+        Command::new("kill").args(["-KILL", &crashed]).succeeds();
+        eventually("there is a new process", || {
+            daemon
+                .http_process()
+                .is_some_and(|it| it.to_string() != crashed)
+        });
+    };
     let before = saved();
     assert_eq!([(); 2].map(|()| site.status(8080)), [200, 429]);
-    eventually("it is saved", || saved() != before);
-    let crashed = daemon.http_process().unwrap().to_string();
-    Command::new("kill").args(["-KILL", &crashed]).succeeds();
-    eventually("there is a new process", || {
-        daemon
-            .http_process()
-            .is_some_and(|it| it.to_string() != crashed)
-    });
+    crash_once_saved(before);
     assert_eq!(site.status(8080), 429);
+
+    // No request follows it.
+    let before = saved();
+    site.lab.limiter("reset 127.0.0.1");
+    crash_once_saved(before);
+    assert_eq!(site.status(8080), 200);
 }
