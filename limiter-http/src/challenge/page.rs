@@ -5,10 +5,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use limiter_policy::http::HttpRule;
 
-use crate::refusal::{PAGE, filled};
+use crate::refusal::{PAGE, filled, reloading};
 
-/// The page reloads after this long, which is the way in without JavaScript. The tag is not in a
-/// `<noscript>`, so that it also works where a Content-Security-Policy blocks the script.
+/// The page reloads after this long, which is the way in without JavaScript.
 pub(super) const REFRESH: Duration = Duration::from_secs(5);
 
 const TITLE: &str = "One moment, please";
@@ -31,11 +30,8 @@ impl Pages {
             .unwrap_or(PAGE)
             .replace("{{retry_after}}", &seconds);
         let message = rule.wording.message.as_deref().unwrap_or(MESSAGE);
-        let page = filled(&page, TITLE, message, STATUS);
-        let with = |script: &str| {
-            let refresh = format!("<meta http-equiv=\"refresh\" content=\"{seconds}\">");
-            Bytes::from(format!("{page}{refresh}<script>{script}</script>\n"))
-        };
+        let page = reloading(&filled(&page, TITLE, message, STATUS), REFRESH.as_secs());
+        let with = |script: &str| Bytes::from(format!("{page}<script>{script}</script>\n"));
         let lines = include_str!("solver.js").lines().map(str::trim);
         let solver: String = lines.filter(|line| !line.starts_with("//")).collect();
         Self {

@@ -133,6 +133,25 @@ pub(crate) fn filled(page: &str, title: &str, message: &str, advice: &str) -> St
         .replace("{{message}}", &escaped(message))
 }
 
+/// Makes a page load its own URL again after `seconds`. Browsers obey these tags anywhere in a page.
+///
+/// At a URL with a fragment, a plain refresh only scrolls. So it serves only where a
+/// Content-Security-Policy blocks the script.
+pub(crate) fn reloading(page: &str, seconds: u64) -> String {
+    let refresh = |content| format!("<meta http-equiv=\"refresh\" content=\"{content}\">");
+    // URL parsers strip a control character. What is left means the base URL without its fragment.
+    let same_url = if page.to_ascii_lowercase().contains("<base ") {
+        ""
+    } else {
+        ";url=&#1;"
+    };
+    format!(
+        "{page}<noscript>{}</noscript>{}<script>setTimeout(function(){{location.reload()}},{seconds}000)</script>\n",
+        refresh(format!("{seconds}{same_url}")),
+        refresh((seconds + 1).to_string()),
+    )
+}
+
 pub(crate) fn wait_in_words(seconds: u64) -> String {
     match seconds {
         ..120 => counted(seconds, "second"),

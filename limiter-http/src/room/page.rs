@@ -9,7 +9,7 @@ use serde_json::json;
 use super::outcome::{Phase, QueuePosition};
 use super::state::{MAX_POLL_MS, millis};
 use crate::Format;
-use crate::refusal::{PAGE, filled, respond, wait_in_words};
+use crate::refusal::{PAGE, filled, reloading, respond, wait_in_words};
 
 const FORM_NOT_SENT: &str = "What you submitted has not been sent.";
 /// Reloading by itself would repeat the request as a GET, without the form.
@@ -100,7 +100,7 @@ impl RoomPage {
 
     fn html(&self, template: &str, message: &str) -> String {
         let number = |it: Option<u64>| it.map(|it| it.to_string()).unwrap_or_default();
-        let mut page = template
+        let page = template
             .replace("{{state}}", self.state)
             .replace(
                 "{{position}}",
@@ -114,14 +114,8 @@ impl RoomPage {
         let Some(seconds) = self.poll else {
             return filled(&page, self.title, message, "");
         };
-        // Browsers obey it anywhere in a page.
-        page += &format!("<meta http-equiv=\"refresh\" content=\"{seconds}\">\n");
-        filled(
-            &page,
-            self.title,
-            message,
-            "Keep this page open: it updates itself.",
-        )
+        let advice = "Keep this page open: it updates itself.";
+        reloading(&filled(&page, self.title, message, advice), seconds)
     }
 
     /// `template` is the room's `page`. `is_form` says that the request's method was not safe.

@@ -251,3 +251,23 @@ fn opening_one_sale_by_hand_does_not_open_the_next() {
         assert_eq!(Person::default().ask(rig), "not-open-yet");
     });
 }
+
+#[test]
+fn the_page_reloads_at_a_url_with_a_fragment_with_or_without_scripts() {
+    if !installed("chromium") {
+        return;
+    }
+    for scripts in [true, false] {
+        let rig = Rig::new(Way::Proxy, &room(""));
+        Person::default().ask(&rig);
+        let (profile, mut chromium) = (tempfile::tempdir().unwrap(), Command::new("chromium"));
+        chromium.arg(format!("--blink-settings=scriptEnabled={scripts}"));
+        let url = format!("http://{}/buy/2?q=1#tickets", rig.address);
+        let _browser = browse(chromium, profile.path(), &url);
+        eventually("it queues", || report(&rig).waiting == 1);
+        rig.advance_ms(4000);
+        eventually("it reloads, and is let in", || {
+            (rig.app.seen().iter()).any(|it| it.first_line.starts_with("GET /buy/2?q=1 "))
+        });
+    }
+}

@@ -112,7 +112,7 @@ fn a_room_has_its_own_message_and_page() {
         let page = rig.ask("GET /buy/1", &[BROWSER]).body;
         let start = "<h1>waiting: 1 in 4 seconds</h1>Tickets &lt;3 you. You are number 1 ";
         assert!(
-            page.starts_with(start) && page.contains("content=\"2\""),
+            page.starts_with(start) && page.contains("content=\"2;"),
             "{page}"
         );
         assert!(
