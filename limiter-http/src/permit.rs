@@ -14,7 +14,7 @@ use crate::challenge::Challenges;
 use crate::shed::Slot;
 use crate::{
     Decision, Format, InFlight, Limiter, Listing, Moment, Notice, Pipeline, Reading, RequestView,
-    ResponseBody, Rule, Settlement, cors, quota,
+    ResponseBody, Rule, Settlement, cors, lines, quota,
 };
 
 static DENIED: LazyLock<Notice> = LazyLock::new(|| {
@@ -30,7 +30,7 @@ pub struct Permit<'p> {
     pub(crate) receipt: Receipt<'p>,
     client: IpAddr,
     /// An admission stage's response, given in the application's place.
-    answer: Option<Box<Response<Bytes>>>,
+    pub(crate) answer: Option<Box<Response<Bytes>>>,
     /// The `Set-Cookie` of a waiting room's new pass.
     pub(crate) pass: Option<HeaderValue>,
     /// `None` unless a rule that challenges has matched.
@@ -177,6 +177,9 @@ impl<'p> Permit<'p> {
                 cost_headers: cost_headers.clone(),
             });
         }
+        // No rule challenges this page, and a pass would keep it out of a CDN.
+        (self.challenge_pass)
+            .take_if(|_| self.challenges.is_none() && is_public(response.headers()));
         self.write_headers(response.headers_mut());
         if !self.decision.claims.is_empty() {
             cors::expose_quota(response.headers_mut());
@@ -190,4 +193,12 @@ impl<'p> Permit<'p> {
         }
         response
     }
+}
+
+/// Whether a response asks shared caches to keep it.
+fn is_public(headers: &HeaderMap) -> bool {
+    let directives =
+        lines(headers, &CACHE_CONTROL).flat_map(|it| it.split(|byte| b",=".contains(byte)));
+    let mut names = directives.map(<[u8]>::trim_ascii);
+    names.any(|it| it.eq_ignore_ascii_case(b"public") || it.eq_ignore_ascii_case(b"s-maxage"))
 }

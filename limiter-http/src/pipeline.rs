@@ -169,6 +169,14 @@ impl Pipeline {
         (permit.challenges, permit.in_flight) = (challenges, in_flight);
         let delay = admission::queue(&mut permit, deployment);
         self.record(request, &permit);
+        if let (Some(all), None) = (&self.challenges, challenges)
+            && answer.is_none()
+            && !permit.decision.listing.is_final()
+            && !permit.decision.is_refused()
+        {
+            permit.challenge_pass = all.pass_for_other_page(&self.engine, request, permit.at());
+        }
+        let is_challenge_answer = challenged.answer.is_some();
         if let Some(answer) = answer.or(challenged.answer.map(|it| *it)) {
             permit.answer_with(answer);
         } else if (!delay.is_zero() || stages.room.is_some() || stages.shedder.is_some())
@@ -177,7 +185,11 @@ impl Pipeline {
             Box::pin(stages.admit(&mut permit, request, delay, deployment)).await;
         }
         // nginx relays only one cookie, and a room's matters more than a free pass.
-        if has_room && deployment == Deployment::ForwardAuth && !permit.decision.claims.is_empty() {
+        if has_room
+            && deployment == Deployment::ForwardAuth
+            && !is_challenge_answer
+            && (permit.pass.is_some() || permit.answer.is_some())
+        {
             permit.challenge_pass = None;
         }
         permit

@@ -50,6 +50,8 @@ pub(crate) struct Challenges {
     rules: Arc<[Rule]>,
     /// By the rule's position.
     states: Vec<Option<Box<RuleState>>>,
+    /// The positions that have one.
+    positions: Vec<usize>,
     cookie: KeyLocation,
     secret: Arc<Secret>,
     /// Closes once the store has been asked for the key.
@@ -133,9 +135,11 @@ impl Challenges {
             }))
         };
         let states = Vec::from_iter(engine.rules().iter().map(state));
-        states.iter().any(Option::is_some).then(|| Self {
+        let positions = Vec::from_iter((0..states.len()).filter(|&it| states[it].is_some()));
+        (!positions.is_empty()).then(|| Self {
             rules: engine.rules.clone(),
             states,
+            positions,
             cookie: KeyLocation::Cookie(Challenge::COOKIE.as_bytes().into()),
             secret: secret.clone(),
             #[cfg(not(feature = "redis"))]
@@ -325,8 +329,29 @@ impl Challenges {
         last_rule.is_some()
     }
 
-    /// A pass for an admitted visitor who has none, or one that is half over. None is given during
-    /// an overload, when most of those admitted are the scrape.
+    /// A free pass for an admitted page that this does not [cover](Self::covers). The page's
+    /// scripts and forms may meet a rule that does, and can be shown no challenge.
+    pub fn pass_for_other_page(
+        &self,
+        engine: &Engine,
+        request: &impl RequestView,
+        at: Moment,
+    ) -> Option<HeaderValue> {
+        if !is_page_load(request) || self.pending_sync().is_some() {
+            return None;
+        }
+        let subject = engine.subject(request);
+        let applies = |rule: &Rule| engine.enforces(rule) && rule.covers_site(&subject);
+        let &rule = self
+            .positions
+            .iter()
+            .find(|&&it| applies(&self.rules[it]))?;
+        let held = self.token(request);
+        self.free_pass((rule, self.state(rule)?), &[], held, request, millis(at))
+    }
+
+    /// A pass for an admitted visitor who has none, or one that is half over. One from during an
+    /// overload goes after all others, so it replaces no pass, and no challenge under way.
     fn free_pass(
         &self,
         (rule, state): (usize, &RuleState),
@@ -335,8 +360,9 @@ impl Challenges {
         request: &impl RequestView,
         now: u64,
     ) -> Option<HeaderValue> {
+        let is_pass = |it: Token| matches!(it.kind, Kind::FreePass | Kind::EarnedPass);
         let is_fresh = |it: Token| {
-            matches!(it.kind, Kind::FreePass | Kind::EarnedPass)
+            is_pass(it)
                 && now.saturating_sub(it.issued) < state.spec.pass_for.as_millis() as u64 / 2
         };
         let is_half_full = |claim: &Claim| {
@@ -346,6 +372,7 @@ impl Challenges {
         };
         let is_due = !held.is_some_and(is_fresh)
             && (state.pressure.onset(now).is_none()
+                || held.is_none_or(|it| is_pass(it) && !state.is_current(&it, now))
                 || claims
                     .iter()
                     .find(|it| it.rule == rule)

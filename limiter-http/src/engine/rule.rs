@@ -192,6 +192,11 @@ impl Rule {
             .is_none_or(|details| details.covers(client))
     }
 
+    /// Whether the rule may match other requests of this client to this host.
+    pub(crate) fn covers_site(&self, subject: &Subject<impl RequestView>) -> bool {
+        (self.details.as_ref()).is_none_or(|details| details.covers_site(subject))
+    }
+
     /// Whom the rule charges for a request from `client` that carries no key.
     #[inline]
     pub(crate) fn caller_at(&self, client: IpAddr) -> Caller {
@@ -246,6 +251,12 @@ impl Details {
         self.from.as_ref().is_none_or(|from| from.contains(client)) && !self.except.contains(client)
     }
 
+    #[inline]
+    fn covers_site(&self, subject: &Subject<impl RequestView>) -> bool {
+        self.covers(subject.request.client())
+            && (self.hosts.is_empty() || self.hosts.matches(subject.host()))
+    }
+
     fn matches(&self, subject: &Subject<impl RequestView>) -> bool {
         let request = subject.request;
         let (only, except) = (&self.methods, &self.except_methods);
@@ -256,8 +267,7 @@ impl Details {
             self.user_agents.matches(&normal::lower_case(agent))
         };
         ((only.0.is_empty() && except.0.is_empty()) || subject.any_method(is_method))
-            && self.covers(request.client())
-            && (self.hosts.is_empty() || self.hosts.matches(subject.host()))
+            && self.covers_site(subject)
             && !self.except_paths.cover(subject)
             && (self.user_agents.is_empty() || is_agent())
             && self.values.iter().all(|it| it.matches(request).any)

@@ -7,7 +7,8 @@ use limiter_tests::http::Message;
 use limiter_tests::{Redis, eventually, installed};
 use sha2::{Digest, Sha256};
 
-use crate::rig::{Rig, Way, each_way, each_way_with};
+use crate::rig::{Rig, Way, block_on, each_way, each_way_with};
+use crate::rooms::room;
 
 const HTML: &str = "Accept: text/html,*/*;q=0.8";
 
@@ -334,5 +335,88 @@ fn chromium_solves_it_over_plain_http_and_returns_to_the_same_url() {
         let seen = rig.app.seen();
         seen.iter()
             .any(|it| it.first_line.starts_with("GET /a/b?q=1 "))
+    });
+}
+
+#[test]
+fn any_page_of_the_site_gives_the_pass_that_a_script_or_a_form_needs() {
+    let keys = "paths = ['/api']\nhosts = ['shop.example']\nexcept = ['100.64.0.9']";
+    each_way(&slow(keys), |rig| {
+        const SHOP: &str = "Host: shop.example";
+        let pass = |headers: &[&str]| rig.ask("GET /", headers).header("set-cookie");
+        eventually("it has the store's key", || !pass(&[HTML, SHOP]).is_empty());
+        let cookie = pass(&[HTML, SHOP]);
+        let cookie = format!("Cookie: {}", cookie.split_once(';').unwrap().0);
+        for headers in [
+            &[HTML, SHOP, &cookie][..],
+            &[SHOP],
+            &[HTML, "Host: other.example"],
+            &[HTML, SHOP, "X-Forwarded-For: 100.64.0.9"],
+        ] {
+            assert_eq!(pass(headers), "", "{headers:?}");
+        }
+        rig.advance_ms(5000);
+        assert_eq!(rig.admits(9, "POST /api", &[SHOP]), 2);
+        assert_eq!(rig.admits(9, "POST /api", &[SHOP, &cookie]), 3);
+    });
+}
+
+#[test]
+fn a_public_page_outside_the_rule_stays_cacheable() {
+    let limiter = limiter_http::Limiter::from_toml(&slow("paths = ['/api']")).unwrap();
+    let has_pass = |caching| {
+        let request = http::Request::get("/").header("accept", "text/html");
+        let response = http::Response::builder().header("cache-control", caching);
+        let origin = limiter_http::Origin::new([192, 0, 2, 1].into());
+        let answer = limiter.handle(request.body(()).unwrap(), origin, async |_| {
+            response.body(())
+        });
+        block_on(answer)
+            .unwrap()
+            .headers()
+            .contains_key("set-cookie")
+    };
+    let passes = ["private", "max-age=9, Public", "s-maxage=60"].map(has_pass);
+    assert_eq!(passes, [true, false, false]);
+}
+
+#[test]
+fn a_newcomer_who_wins_a_token_in_an_overload_goes_before_those_without_a_pass() {
+    each_way(&policy("1/s", 4, "pass_burst = 3"), |rig| {
+        let mut earlier = Browser::default();
+        earlier.load(rig);
+        rig.advance_ms(5000);
+        drain(rig);
+        rig.advance_ms(1000);
+        let mut newcomer = Browser::default();
+        assert_eq!(newcomer.load(rig).status(), 200);
+        assert_eq!(rig.admits(1, "GET /", &[]), 0);
+        assert_eq!([newcomer.pages(rig, 9), earlier.pages(rig, 9)], [3, 3]);
+    });
+}
+
+#[test]
+fn a_buyer_in_a_room_gets_a_free_pass_too() {
+    each_way(&(room("") + &policy("9/s", 99, "")), |rig| {
+        let mut jar = Vec::<String>::new();
+        for _ in 0..3 {
+            let response = rig.ask(
+                "GET /buy/1",
+                &[HTML, &format!("Cookie: {}", jar.join("; "))],
+            );
+            let set = response
+                .headers
+                .iter()
+                .filter(|it| it.0.eq_ignore_ascii_case("set-cookie"));
+            let set = Vec::from_iter(set.map(|it| it.1.split_once(';').unwrap().0.to_owned()));
+            // nginx relays only one.
+            assert!(rig.sees_responses() || set.len() <= 1, "{set:?}");
+            jar.extend(set);
+        }
+        jar.sort();
+        assert!(
+            matches!(&jar[..], [pass, seat] if pass.starts_with("limiter-pass=") && seat.starts_with("limiter-room-")),
+            "{jar:?}"
+        );
     });
 }
