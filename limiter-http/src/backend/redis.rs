@@ -53,7 +53,7 @@ impl Redis {
             None => {
                 let store = Store::open_with_counters(settings).map_err(LoadError::Store)?;
                 Arc::new(Shared {
-                    backlog: Backlog::start(&store),
+                    backlog: Backlog::start(&store, last.map(|it| &*it.shared.backlog)),
                     store,
                     refusals: RefusalCache::new(),
                     decided: AtomicU64::new(0),
@@ -153,7 +153,23 @@ impl Redis {
     /// Follows `on_failure`. What the store `was_asked` for may have reached it, so is not kept.
     fn fall_back(&self, claims: &mut [Claim], was_asked: bool) -> Result<Receipt<'_>, Unavailable> {
         self.shared.failed.fetch_add(1, Relaxed);
-        let mut receipt = (self.fallback.as_ref().ok_or(Unavailable)?).run(memory::charge, claims);
+        let Some(fallback) = &self.fallback else {
+            // The request gets a 503, and a store that had only stalled would charge it late.
+            let is_refused = was_asked && claims.iter().any(|it| it.enforced);
+            let charged = Receipt::local(&self.local.rules, self.local.clock.now()).time();
+            let may_fit =
+                |it: &&Claim| it.cost.0 <= self.local.rules[it.rule].spec().algorithm.at_once();
+            for claim in claims
+                .iter()
+                .filter(|it| is_refused && self.is_kept(it))
+                .filter(may_fit)
+            {
+                self.shared.backlog.note_unanswered(claim.cost);
+                self.adjust(claim, -(claim.cost.0 as i64), charged);
+            }
+            return Err(Unavailable);
+        };
+        let mut receipt = fallback.run(memory::charge, claims);
         for claim in claims
             .iter()
             .filter(|it| it.verdict == Verdict::Admitted && self.is_kept(it))
@@ -242,13 +258,13 @@ impl Backend for Redis {
         if claim.verdict != Verdict::Admitted {
             return;
         }
-        match receipt.place {
-            _ if self.is_kept(claim) => self.adjust(claim, -(claim.cost.0 as i64), receipt.time()),
-            Place::Store(charged_at) => {
+        match (receipt.place, self.is_kept(claim)) {
+            (Place::Store(charged_at), false) if !self.shared.store.client.is_down() => {
                 drop((self.batchers).send(StoreOp::Refund { charged_at }, vec![*claim]));
                 (self.shared.refusals).remove(self.stored[claim.rule].id, claim.caller);
             }
-            Place::Local | Place::Unsent => self.local.refund(claim, receipt),
+            (Place::Unsent, false) => self.local.refund(claim, receipt),
+            _ => self.adjust(claim, -(claim.cost.0 as i64), receipt.time()),
         }
         claim.set_verdict(false);
     }
@@ -266,17 +282,17 @@ impl Backend for Redis {
             cost: Cost(by.unsigned_abs()),
             ..*claim
         };
+        let charged_at = charged.at.utc_nanos / 1000;
         let op = match charged.place {
             _ if by > 0 => StoreOp::Debit,
             Place::Store(charged_at) => StoreOp::Refund { charged_at },
             Place::Unsent => {
                 claim.cost = self.shared.backlog.cancel(&self.batchers, &claim);
-                StoreOp::Refund {
-                    charged_at: charged.at.utc_nanos / 1000,
-                }
+                StoreOp::Refund { charged_at }
             }
-            // If the store never had the charge, this would take from other requests' costs.
-            Place::Local => return,
+            // A store that had only stalled makes the charge late. If it never does, the caller
+            // gains that charge, and no more.
+            Place::Local => StoreOp::Refund { charged_at },
         };
         self.send_or_keep(op, claim);
         (self.shared.refusals).remove(self.stored[claim.rule].id, claim.caller);

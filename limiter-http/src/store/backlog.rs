@@ -31,11 +31,13 @@ struct State {
     /// Each policy's, from the oldest. The newest that is alive is the one in force.
     batchers: Vec<Weak<Batchers>>,
     unsent: HashMap<Key, Unsent>,
-    /// The adjustments that the store may not have made yet, each with its amount.
-    sent: VecDeque<(PendingReply, u64)>,
+    /// The adjustments that the store may not have made yet, each with its amount. A refund's is
+    /// below zero.
+    sent: VecDeque<(PendingReply, i64)>,
     /// The amounts since the last line in the log.
     dropped: u64,
     unanswered: u64,
+    unanswered_refunds: u64,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -81,8 +83,12 @@ impl Unsent {
 }
 
 impl Backlog {
-    pub fn start(store: &Store) -> Arc<Self> {
+    /// Takes over what is waiting in the `last` one, since an edit of `[store]` may end an outage.
+    pub fn start(store: &Store, last: Option<&Self>) -> Arc<Self> {
         let backlog = Arc::<Self>::default();
+        if let Some(last) = last {
+            locked(&backlog.0).unsent = std::mem::take(&mut locked(&last.0).unsent);
+        }
         let own = backlog.clone();
         store.spawn(async move {
             let mut log_at = Instant::now();
@@ -162,7 +168,7 @@ impl Backlog {
             };
             for (reply, amount) in sent {
                 if reply.await.is_err() {
-                    locked(&self.0).unanswered += amount;
+                    locked(&self.0).add_unanswered(amount);
                 }
             }
             if !has_more {
@@ -188,15 +194,26 @@ impl Key {
 impl State {
     fn send(&mut self, batchers: &Batchers, op: StoreOp, claim: Claim) {
         self.take_replies();
+        let amount = match op {
+            StoreOp::Refund { .. } => -(claim.cost.0 as i64),
+            _ => claim.cost.0 as i64,
+        };
         self.sent
-            .push_back((batchers.send(op, vec![claim]), claim.cost.0));
+            .push_back((batchers.send(op, vec![claim]), amount));
+    }
+
+    fn add_unanswered(&mut self, amount: i64) {
+        match amount {
+            ..0 => self.unanswered_refunds += amount.unsigned_abs(),
+            0.. => self.unanswered += amount.unsigned_abs(),
+        }
     }
 
     fn take_replies(&mut self) {
-        while let Some((reply, amount)) = self.sent.front_mut() {
+        while let Some(&mut (ref mut reply, amount)) = self.sent.front_mut() {
             match reply.try_recv() {
                 Err(TryRecvError::Empty) => return,
-                Err(TryRecvError::Closed) => self.unanswered += *amount,
+                Err(TryRecvError::Closed) => self.add_unanswered(amount),
                 Ok(_) => {}
             }
             self.sent.pop_front();
@@ -242,7 +259,13 @@ impl State {
                 "costs of {unanswered} in all may be lost: the store did not confirm them, and they are not sent twice"
             );
         }
-        dropped > 0 || unanswered > 0
+        let refunds = std::mem::take(&mut self.unanswered_refunds);
+        if refunds > 0 {
+            tracing::warn!(
+                "refunds of {refunds} in all may be lost, and their callers overcharged: the store did not confirm them, and they are not sent twice"
+            );
+        }
+        dropped > 0 || unanswered > 0 || refunds > 0
     }
 
     fn log_end(&mut self) {

@@ -38,7 +38,7 @@ pub fn until_used(limiter: &Limiter, used: u64) {
     eventually(&format!("{used} are used"), || used_now(limiter) == used);
 }
 
-fn used_now(limiter: &Limiter) -> u64 {
+pub fn used_now(limiter: &Limiter) -> u64 {
     let pipeline = limiter.owned_pipeline();
     let claim = block_on(pipeline.read(CLIENT.into())).pop().unwrap();
     let counters = pipeline.engine().rules()[claim.rule].counters();
@@ -211,6 +211,74 @@ fn costs_that_a_stalled_store_was_never_sent_reach_it_once() {
         block_on(rig.limiter.flush());
         assert_eq!(used_now(&rig.limiter), 1326, "{algorithm}");
     }
+}
+
+#[test]
+fn a_charge_that_a_stalled_store_makes_late_is_still_refunded() {
+    let sign_in = "http = [{ name = 'r', rate = '1/min', burst = 10000, count_status = [401] }]";
+    for (rules, cost) in [(&*budget("fixed-window", ""), 3), (sign_in, 0)] {
+        let Some(redis) = Redis::start("") else {
+            return;
+        };
+        let rig = Rig::new(
+            Way::Layer,
+            &(store(&redis.url(), "deadline = '1s'") + rules),
+        );
+        until_in_use(&rig);
+        // The server has the script by the stall, and a refund too many would show.
+        block_on(exchange(&rig.limiter, 401, HeaderMap::new(), None));
+        block_on(rig.limiter.flush());
+        let before = used_now(&rig.limiter);
+        redis.signal("STOP");
+        let named = (cost > 0).then(|| used(&cost.to_string()));
+        block_on(exchange(&rig.limiter, 200, named.unwrap_or_default(), None));
+        redis.signal("CONT");
+        until_in_use(&rig);
+        block_on(rig.limiter.flush());
+        until_used(&rig.limiter, before + cost);
+    }
+}
+
+#[test]
+fn a_request_that_is_refused_for_a_stall_costs_nothing() {
+    let Some(redis) = Redis::start("") else {
+        return;
+    };
+    let store = store(&redis.url(), "deadline = '1s', on_failure = 'refuse'");
+    let rig = Rig::new(Way::Layer, &(store + &budget("fixed-window", "")));
+    let status = || {
+        block_on(exchange(&rig.limiter, 200, HeaderMap::new(), None))
+            .0
+            .status()
+    };
+    until_in_use(&rig);
+    assert_eq!(status(), 200);
+    redis.signal("STOP");
+    assert_eq!(status(), 503);
+    redis.signal("CONT");
+    until_in_use(&rig);
+    block_on(rig.limiter.flush());
+    assert_eq!(used_now(&rig.limiter), 10);
+}
+
+#[test]
+fn waiting_costs_outlast_the_edit_that_ends_an_outage() {
+    let Some(redis) = Redis::start("") else {
+        return;
+    };
+    let policy = |url: &str| store(url, PATIENT) + &budget("fixed-window", "");
+    let rig = Rig::new(
+        Way::Layer,
+        &policy(&redis.url().replace("//", "//nobody:wrong@")),
+    );
+    eventually("it is down", || {
+        (report(&rig.limiter).fault).is_some_and(|it| !it.contains("being connected"))
+    });
+    block_on(exchange(&rig.limiter, 200, used("70"), None));
+    rig.reload(&policy(&redis.url()));
+    until_in_use(&rig);
+    block_on(rig.limiter.flush());
+    assert_eq!(used_now(&rig.limiter), 70);
 }
 
 #[test]
