@@ -1,5 +1,6 @@
 //! Version 0.1 kept all of a Cluster's counters in the home slot. This copies each to its caller's
 //! shard under its old name, where `counters.lua` finds it as it would on a single server.
+//! Keys that were imported from a single server lie there too, and are copied in the same way.
 //!
 //! Every process does so when it starts, so the last host to be upgraded brings along what the old
 //! ones have counted meanwhile. Once a scan has found none, none is made again.
@@ -78,7 +79,7 @@ async fn copy(connection: &mut Connection, home: &Shard, shards: &[Shard]) -> Re
         }
     }
     if copied > 0 {
-        tracing::info!("spread {copied} counters of version 0.1 over the Cluster");
+        tracing::info!("spread {copied} counters from one hash slot over the Cluster");
     }
     let mut finish = step(home, "progress");
     finish.arg(if copied > 0 { COPIED } else { NONE_LEFT });

@@ -116,3 +116,32 @@ fn a_burst_that_one_rule_refuses_leaves_the_others_their_tokens() {
     }
     assert_eq!(rest, 23 - 3 - 4);
 }
+
+#[test]
+fn counters_that_were_imported_from_a_single_server_are_carried_over() {
+    let (Some(single), Some(nodes)) = (Redis::start(""), Redis::cluster()) else {
+        return;
+    };
+    let host = |server: &Redis, algorithm| {
+        let keys = format!("{PATIENT}, namespace = '{algorithm}'");
+        Rig::new(
+            Way::Layer,
+            &(store(&server.url(), &keys) + &rule(algorithm, 20)),
+        )
+    };
+    for algorithm in ALGORITHMS {
+        assert_eq!(host(&single, algorithm).admits(12, "GET /", &[]), 12);
+    }
+    let address = |server: &Redis| server.url().replace("redis://", "");
+    let (from, to) = (address(&single), address(&nodes[0]));
+    single.ask(&format!(
+        "--cluster import {to} --cluster-from {from} --cluster-copy"
+    ));
+    for algorithm in ALGORITHMS {
+        // The second host's copy must not replace what the first has counted.
+        for (sent, admitted) in [(5, 5), (9, 3)] {
+            let rig = host(&nodes[0], algorithm);
+            assert_eq!(rig.admits(sent, "GET /", &[]), admitted, "{algorithm}");
+        }
+    }
+}
