@@ -10,14 +10,18 @@ use std::time::Duration;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout_at};
 
+use crate::counts::Event;
 use crate::state::ConnCtx;
 
 const MAX_WAIT_FOR_COST: Duration = Duration::from_secs(60);
+/// A client may leave at a stream's last event, just before a trailer that was not announced. A longer
+/// wait would keep the upstream at work on streams that have none.
+pub const MAX_WAIT_FOR_UNANNOUNCED: Duration = Duration::from_secs(1);
 
 /// One request's wait for its cost: first in the response's head, and then in its trailer.
 pub struct CostWait {
     /// Makes a drain wait, and keeps the request counted among the open connections.
-    _ctx: Rc<ConnCtx>,
+    ctx: Rc<ConnCtx>,
     /// The request has been charged on arrival, and is being forwarded.
     pub is_charged: Cell<bool>,
     /// Set when the client leaves.
@@ -27,7 +31,7 @@ pub struct CostWait {
 impl CostWait {
     pub fn new(ctx: &Rc<ConnCtx>) -> Rc<Self> {
         Rc::new(Self {
-            _ctx: ctx.clone(),
+            ctx: ctx.clone(),
             is_charged: Cell::new(false),
             deadline: OnceCell::new(),
         })
@@ -37,8 +41,12 @@ impl CostWait {
     pub fn go_on(self: Rc<Self>, rest: impl Future + 'static) {
         let deadline = *(self.deadline).get_or_init(|| Instant::now() + MAX_WAIT_FOR_COST);
         spawn_local(async move {
-            let _wait = self;
-            drop(timeout_at(deadline, rest).await);
+            if timeout_at(deadline, rest).await.is_err() {
+                let message = format_args!(
+                    "a response named no cost within a minute of its client leaving, so its request keeps the cost that it had"
+                );
+                (self.ctx.listener().worker).report(Event::CostMissed, 1, message);
+            }
         });
     }
 }

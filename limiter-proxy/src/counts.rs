@@ -26,6 +26,7 @@ pub enum Event {
     BadRequest,
     UpstreamFailure,
     UpstreamTimeout,
+    CostMissed,
     AcceptFailure,
 }
 

@@ -24,7 +24,7 @@ use crate::counts::Event;
 use crate::error::ProxyError;
 use crate::headers::{self, Forwarding};
 use crate::state::ConnCtx;
-use crate::upstream::{ClientBody, Download, Upstream, UpstreamConn};
+use crate::upstream::{ClientBody, Download, Unsettled, Upstream, UpstreamConn};
 
 /// A refused body up to this size is read, so that its connection can be reused.
 const MAX_DISCARDED: u64 = 64 * 1024;
@@ -205,8 +205,16 @@ async fn forward(
         return Ok(response.map(|_| ResponseBody::default()));
     }
     let is_success = response.status().is_success();
-    let unsettled = settlement.filter(|(it, _)| it.is_announced_in(response.headers()));
-    let unsettled = unsettled.map(|(it, wait)| (it, permit.in_flight.clone(), wait.clone()));
+    let is_chunked = response.body().size_hint().exact().is_none();
+    let unsettled = settlement.and_then(|(settlement, wait)| {
+        let is_announced = settlement.is_announced_in(response.headers());
+        (is_announced || is_chunked).then(|| Unsettled {
+            settlement,
+            is_announced,
+            in_flight: permit.in_flight.clone().filter(|_| is_announced),
+            wait: wait.clone(),
+        })
+    });
     Ok(response.map(|body| {
         ResponseBody::streamed(Download {
             body: Some(body),

@@ -9,24 +9,33 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use limiter_http::{InFlight, Settlement};
+use tokio::time::timeout;
 
 use super::conn::UpstreamConn;
 use super::pool::Upstream;
-use crate::abandoned::CostWait;
+use crate::abandoned::{CostWait, MAX_WAIT_FOR_UNANNOUNCED};
 use crate::activity::Streaming;
 use crate::error::ProxyError;
 
 /// Drives the upstream connection, and returns it to the pool when dropped.
 pub struct Download {
     pub body: Option<Incoming>,
-    /// The response has announced its cost as a trailer, which has not come yet. The upstream
-    /// works until then even if the client leaves, so the request stays in flight.
-    pub unsettled: Option<(Settlement, Option<InFlight>, Rc<CostWait>)>,
+    pub unsettled: Option<Unsettled>,
     pub conn: Option<Box<UpstreamConn>>,
     pub upstream: Rc<Upstream>,
     pub streaming: Streaming,
     /// The upstream has accepted the request, so it gets all of it, however early it has answered.
     pub is_success: bool,
+}
+
+/// The response's cost may still come, as a trailer.
+pub struct Unsettled {
+    pub settlement: Settlement,
+    pub is_announced: bool,
+    /// The upstream works until an announced cost even if the client leaves, so the request stays
+    /// in flight.
+    pub in_flight: Option<InFlight>,
+    pub wait: Rc<CostWait>,
 }
 
 impl Body for Download {
@@ -74,7 +83,7 @@ impl Download {
 
 impl Drop for Download {
     fn drop(&mut self) {
-        if let Some((settlement, in_flight, wait)) = self.unsettled.take()
+        if let Some(unsettled) = self.unsettled.take()
             && !self.is_end_stream()
         {
             let rest = Self {
@@ -85,7 +94,11 @@ impl Drop for Download {
                 streaming: self.streaming.clone(),
                 is_success: self.is_success,
             };
-            wait.go_on(rest.read_cost(settlement, in_flight));
+            let reading = rest.read_cost(unsettled.settlement, unsettled.in_flight);
+            match unsettled.is_announced {
+                true => unsettled.wait.go_on(reading),
+                false => (unsettled.wait).go_on(timeout(MAX_WAIT_FOR_UNANNOUNCED, reading)),
+            }
         }
         match self.conn.take() {
             Some(mut conn) if self.is_success && conn.progress.is_sending() => {

@@ -7,6 +7,6 @@ mod pool;
 mod upload;
 
 pub use conn::UpstreamConn;
-pub use download::Download;
+pub use download::{Download, Unsettled};
 pub use pool::Upstream;
 pub use upload::ClientBody;

@@ -1,6 +1,6 @@
 //! `concurrent` and `cost_header` over streams and WebSockets.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::thread;
 
@@ -8,7 +8,7 @@ use limiter_tests::eventually;
 use limiter_tests::http::head;
 
 use super::{CHUNKED, OK, in_flight, proxy};
-use crate::costs::{budget, until_used};
+use crate::costs::{budget, until_used, used_now};
 use crate::rig::{Rig, block_on};
 
 const ONE: &str = "http = [{ name = 'r', concurrent = 1 }]";
@@ -106,6 +106,22 @@ fn a_client_that_leaves_before_the_trailer_still_pays_and_stays_in_flight() {
     eventually("it is free", || is_free(&rig));
     // With the 10 of the request that found it free.
     until_used(&rig.limiter, 710);
+}
+
+#[test]
+fn a_client_that_leaves_just_before_an_unannounced_trailer_still_pays() {
+    // The wait is short, and a stalled machine may miss it.
+    eventually("the cost is settled", || {
+        let (mut rig, upstream) = proxy(&budget("fixed-window", ""), "");
+        let (mut client, mut served, _) = in_flight(&rig, &upstream, &head("GET /", &[]));
+        served.send(CHUNKED).send("1\r\na\r\n");
+        client.read_head().unwrap();
+        client.0.get_ref().shutdown(Shutdown::Write).unwrap();
+        client.0.read_to_end(&mut Vec::new()).unwrap();
+        let _ = served.0.get_mut().write_all(b"0\r\nX-Used: 700\r\n\r\n");
+        block_on(rig.server.take().unwrap().drain());
+        used_now(&rig.limiter) == 700
+    });
 }
 
 #[test]
