@@ -219,9 +219,9 @@ impl Engine {
         let named = |rule: &Rule| match &rule.spec().key {
             Some(key) if is_token && key.sources.iter().any(KeySource::is_claim) => {
                 let parts = Option::<Vec<_>>::from_iter(key.sources.iter().map(claim))?;
-                rule.keys
-                    .as_ref()?
-                    .caller_named(&parts.join(TYPED_SEPARATOR), |_| None)
+                let (keys, token) = (rule.keys.as_ref()?, token.as_ref()?);
+                keys.may_take(token).then_some(())?;
+                keys.caller_named(&parts.join(TYPED_SEPARATOR), |_| None)
             }
             _ => rule.caller_named(text),
         };

@@ -10,7 +10,7 @@ use limiter_http::internal::{Caller, Claim, Cost, Moment, Pipeline};
 use limiter_http::{Engine, Rule};
 use limiter_policy::Mode;
 use limiter_policy::http::Algorithm;
-use limiter_policy::text::{MONTH, format_rate, quoted};
+use limiter_policy::text::{MONTH, format_rate, printable, quoted};
 
 use super::customers::Customers;
 use super::message::{BucketState, CallerState, Concurrency, CustomerUsage, TypedCaller};
@@ -86,6 +86,11 @@ impl Inspector<'_> {
             ));
         }
         (self.pipeline.reset(&claims).await).context("the store is unavailable")?;
+        for rule in before.rules.iter().filter(|it| it.used > 0) {
+            let (name, caller) = (&rule.name, printable(&before.name_of(rule)));
+            let (used, limit) = (rule.used, rule.at_once);
+            tracing::info!("reset `{name}` for {caller}, who had used {used} of {limit}");
+        }
         Ok(before)
     }
 
@@ -188,38 +193,47 @@ impl Inspector<'_> {
                 "give its `per` and `keys` the same source, and put a name beside each listed key"
             ));
         }
-        let (mut claims, mut names, mut name_bytes) = (Vec::new(), Vec::new(), 0);
-        for (name, rules) in self.customers.after(after) {
-            let caller = Caller::of_customer(name);
-            for position in rules {
-                let claim = self.pipeline.claim(position, caller);
-                if has_bucket(self.rule(&claim)) && only.is_none_or(|only| only == position) {
-                    claims.push(claim);
-                    names.push(name);
-                    name_bytes += name.len();
+        let (mut customers, mut rows) = (self.customers.after(after).peekable(), Vec::new());
+        while rows.is_empty() && customers.peek().is_some() {
+            let (mut claims, mut owners, mut name_bytes) = (Vec::new(), Vec::new(), 0);
+            for (name, own) in customers.by_ref() {
+                let caller = Caller::of_customer(name);
+                for &position in own.union(self.customers.quotas()) {
+                    let claim = self.pipeline.claim(position, caller);
+                    if has_bucket(self.rule(&claim)) && only.is_none_or(|only| only == position) {
+                        claims.push(claim);
+                        owners.push((name, own.contains(&position)));
+                        name_bytes += name.len();
+                    }
+                }
+                if claims.len() >= PAGE_ROWS || name_bytes >= PAGE_NAME_BYTES {
+                    break;
                 }
             }
-            if claims.len() >= PAGE_ROWS || name_bytes >= PAGE_NAME_BYTES {
-                break;
+            self.read(&mut claims).await?;
+            for (claim, (name, is_own_plan)) in claims.iter().zip(owners) {
+                if is_own_plan || claim.reading.used > 0 {
+                    rows.push(self.usage_row(claim, name)?);
+                }
             }
         }
-        self.read(&mut claims).await?;
-        let row = |(claim, name): (&Claim, &str)| {
-            let rule = self.rule(claim);
-            let algorithm = rule.spec().algorithm;
-            let is_fixed = matches!(algorithm, Algorithm::FixedWindow(_));
-            let ends = || window_end(self.now, claim, algorithm.rate().period());
-            Ok(CustomerUsage {
-                customer: name.to_owned(),
-                rule: rule.name().to_owned(),
-                rate: format_rate(algorithm.rate()),
-                used: used(rule, claim),
-                limit: algorithm.at_once(),
-                remaining: remaining(rule, claim),
-                window_ends: is_fixed.then(ends).transpose()?,
-            })
-        };
-        claims.iter().zip(names).map(row).collect()
+        Ok(rows)
+    }
+
+    fn usage_row(&self, claim: &Claim, name: &str) -> Result<CustomerUsage> {
+        let rule = self.rule(claim);
+        let algorithm = rule.spec().algorithm;
+        let is_fixed = matches!(algorithm, Algorithm::FixedWindow(_));
+        let ends = || window_end(self.now, claim, algorithm.rate().period());
+        Ok(CustomerUsage {
+            customer: name.to_owned(),
+            rule: rule.name().to_owned(),
+            rate: format_rate(algorithm.rate()),
+            used: used(rule, claim),
+            limit: algorithm.at_once(),
+            remaining: remaining(rule, claim),
+            window_ends: is_fixed.then(ends).transpose()?,
+        })
     }
 }
 

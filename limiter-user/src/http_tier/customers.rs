@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use limiter_http::internal::Caller;
 use limiter_http::{Engine, Rule};
@@ -11,6 +12,8 @@ use limiter_policy::{KeyList, Lists};
 
 /// One reload logs no more renamed customers than this.
 const MAX_LOGGED_RENAMES: usize = 20;
+/// A rule with a period this long is a quota.
+const MIN_QUOTA_PERIOD: Duration = Duration::from_secs(86_400);
 
 /// Its indexes are built when first used, so that a reload does not wait for them.
 #[derive(Default)]
@@ -18,6 +21,8 @@ pub(super) struct Customers {
     lists: Vec<CountedList>,
     /// The positions of the rules with an array for `per`, each with a list that one part is in.
     combined: Vec<(usize, Arc<KeyList>)>,
+    /// The positions of the quotas that go by a list. A customer of another list may have used one.
+    quotas: BTreeSet<usize>,
     /// Each name's positions in `lists`.
     by_name: OnceLock<BTreeMap<Box<str>, Vec<usize>>>,
     by_caller: OnceLock<HashMap<Caller, Box<str>>>,
@@ -32,6 +37,7 @@ struct CountedList {
 impl Customers {
     pub fn new(engine: &Engine, lists: &Lists) -> Self {
         let (mut counted, mut combined) = (BTreeMap::new(), Vec::new());
+        let mut quotas = BTreeSet::new();
         for (position, rule) in engine.rules().iter().map(Rule::spec).enumerate() {
             let Some(key) = &rule.key else {
                 continue;
@@ -39,13 +45,17 @@ impl Customers {
             // A rule may match by a list, and count by something else.
             let entries = (rule.matching.keys.iter()).filter(|it| key.sources.contains(&it.source));
             for name in entries.flat_map(|it| &it.lists) {
+                let is_combined = key.sources.len() > 1 || key.with_address;
+                if !is_combined && rule.algorithm.rate().period() >= MIN_QUOTA_PERIOD {
+                    quotas.insert(position);
+                }
                 let Some(keys) = lists
                     .keys(name)
                     .filter(|it| it.customers().next().is_some())
                 else {
                     continue;
                 };
-                if key.sources.len() > 1 || key.with_address {
+                if is_combined {
                     combined.push((position, keys.clone()));
                     continue;
                 }
@@ -59,6 +69,7 @@ impl Customers {
         Self {
             lists: counted.into_values().collect(),
             combined,
+            quotas,
             ..Self::default()
         }
     }
@@ -104,7 +115,11 @@ impl Customers {
     }
 
     pub fn has_rule(&self, rule: usize) -> bool {
-        self.lists.iter().any(|list| list.rules.contains(&rule))
+        self.quotas.contains(&rule) || self.lists.iter().any(|list| list.rules.contains(&rule))
+    }
+
+    pub fn quotas(&self) -> &BTreeSet<usize> {
+        &self.quotas
     }
 
     pub fn name(&self, caller: Caller) -> Option<&str> {

@@ -320,3 +320,65 @@ fn a_mistyped_name_a_token_a_folded_key_and_a_new_name_are_told_apart() {
         host.daemon().log().contains("`ada` is now `lovelace`")
     });
 }
+
+#[test]
+fn a_customer_who_changes_plan_keeps_the_old_plans_row() {
+    let folder = TempDir::new().unwrap();
+    let [free, pro] = ["free", "pro"].map(|name| folder.path().join(name));
+    fs::write(&free, "sk-one ada\nsk-unnamed\n").unwrap();
+    fs::write(&pro, "sk-two bob\n").unwrap();
+    let mut host = Host::start(&format!(
+        "lists.free.key_files = [{free:?}]\nlists.pro.key_files = [{pro:?}]\nhttp = [
+        {{ name = 'free', per = 'header:key', keys = {{ 'header:key' = '@free' }}, rate = '1/day', burst = 9 }},
+        {{ name = 'pro', per = 'header:key', keys = {{ 'header:key' = '@pro' }}, rate = '1/day', burst = 99 }}]"
+    ));
+    assert_eq!(admitted(&host, 3, "Key: sk-one"), 3);
+    fs::write(&free, "sk-unnamed\n").unwrap();
+    fs::write(&pro, "sk-one ada\nsk-two bob\n").unwrap();
+    host.restart();
+    let rows = |command| {
+        let row = |it: &Value| json!([it["customer"], it["rule"], it["used"]]);
+        Value::from_iter(
+            host.json(command)["usage"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(row),
+        )
+    };
+    let expected = json!([["ada", "free", 3], ["ada", "pro", 0], ["bob", "pro", 0]]);
+    assert_eq!(rows("usage"), expected);
+    assert_eq!(rows("usage --rule free"), json!([expected[0]]));
+}
+
+#[test]
+fn a_token_is_explained_and_reset_only_under_its_own_plan() {
+    let folder = TempDir::new().unwrap();
+    let secret = folder.path().join("secret");
+    fs::write(&secret, "first\n").unwrap();
+    let host = Host::start(&format!(
+        "jwt.key_file = {secret:?}\nhttp = [
+        {{ name = 'pro', per = 'jwt:sub', keys = {{ 'jwt:plan' = 'pro' }}, rate = '1/day', burst = 9 }},
+        {{ name = 'free', per = 'jwt:sub', except_keys = {{ 'jwt:plan' = 'pro' }}, rate = '1/day', burst = 1 }}]"
+    ));
+    let [free, pro] = ["free", "pro"]
+        .map(|plan| limiter_tests::jwt("first", &json!({ "sub": "ann", "plan": plan })));
+    let ask = |token| admitted(&host, 2, &format!("Authorization: Bearer {token}"));
+    assert_eq!([&free, &pro].map(ask), [1, 2]);
+    let left = |token: &String| {
+        let said = with_input(&host, "explain --json --key -", token).succeeds();
+        tokens(&serde_json::from_str(&said).unwrap())
+    };
+    assert_eq!(
+        [&free, &pro].map(left),
+        [json!({"free": 0}), json!({"pro": 7})]
+    );
+    with_input(&host, "reset --key -", &free).succeeds();
+    assert_eq!(
+        [&free, &pro].map(left),
+        [json!({"free": 1}), json!({"pro": 7})]
+    );
+    eventually("the log has what was reset", || {
+        host.daemon().log().contains("had used 1 of 1")
+    });
+}

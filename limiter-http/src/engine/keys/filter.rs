@@ -7,7 +7,7 @@ use limiter_policy::{KeyList, Lists, Member};
 
 use super::location::words;
 use super::reader::{KeyReader, Source};
-use super::{KeyFault, KeyLocation};
+use super::{KeyFault, KeyLocation, Token};
 use crate::engine::patterns::Patterns;
 use crate::engine::subject::Subject;
 use crate::{Caller, RequestView};
@@ -88,13 +88,24 @@ impl KeyFilter {
         })
     }
 
+    /// `None` unless this is for a claim. The issuer vouches for all of a claim's elements, such as
+    /// roles, so one is enough.
+    pub fn lists_claim_of(&self, token: &Token) -> Option<bool> {
+        let Source::Claim(name) = &self.reader.source else {
+            return None;
+        };
+        Some(token.claim(name).any(|it| self.member(it).is_some()))
+    }
+
     /// Whether the request has a key, and whichever the application reads is listed.
     pub fn lists_all(&self, subject: &Subject<impl RequestView>) -> Result<bool, KeyFault> {
         let is_listed = |value: &[u8]| self.member(value).is_some();
-        // The issuer vouches for all of a claim's elements, such as roles, so one is enough.
-        if let Source::Claim(name) = &self.reader.source {
+        if let Source::Claim(_) = &self.reader.source {
             let tokens = subject.tokens()?;
-            return Ok(!tokens.is_empty() && tokens.iter().all(|it| it.claim(name).any(is_listed)));
+            return Ok(!tokens.is_empty()
+                && tokens
+                    .iter()
+                    .all(|it| self.lists_claim_of(it) == Some(true)));
         }
         let (mut any, mut all) = (false, true);
         (self.reader).each(subject, |it| (any, all) = (true, all && is_listed(it)))?;

@@ -166,6 +166,16 @@ impl RuleKeys {
         Ok(())
     }
 
+    /// Whether `keys` and `except_keys` may leave a request with this token to the rule.
+    pub fn may_take(&self, token: &Token) -> bool {
+        let is_listed = |filter: &KeyFilter| filter.lists_claim_of(token);
+        !self
+            .except_keys
+            .iter()
+            .any(|it| is_listed(it) == Some(true))
+            && (self.keys.is_empty() || self.keys.iter().any(|it| is_listed(&it.0) != Some(false)))
+    }
+
     /// The bucket of a typed key or customer. A key of several parts is typed as `acme + /search`,
     /// with any address last.
     pub fn caller_named(
