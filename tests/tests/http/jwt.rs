@@ -20,7 +20,8 @@ fn a_key_that_only_root_can_read_is_used_and_followed() {
     lab.write("limiter.toml", POLICY);
     lab.write("secret", "first\n");
     fs::set_permissions(lab.path("secret"), Permissions::from_mode(0o600)).unwrap();
-    let _daemon = Daemon::start(&mut lab.command("run"));
+    let log = lab.path("refusals");
+    let _daemon = Daemon::start(lab.command("run --refusal-log").arg(&log));
     let status = |secret, user| {
         let header = format!(
             "Authorization: Bearer {}",
@@ -33,6 +34,10 @@ fn a_key_that_only_root_can_read_is_used_and_followed() {
         [status("first", "ann"), status("second", "ann")],
         [200, 401]
     );
+    eventually("the refusal log says why", || {
+        (fs::read_to_string(&log).unwrap())
+            .contains(r#""cause":"no key of [jwt] verifies its token""#)
+    });
 
     lab.write("secret", "-----BEGIN PUBLIC KEY-----\n");
     eventually("status says so", || {
