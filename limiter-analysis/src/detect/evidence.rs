@@ -102,6 +102,18 @@ pub fn is_crude(matcher: &Matcher, samples: &[&Observed]) -> bool {
     is_spoofed || !matcher.except_payload.is_empty() && Payloads::of(samples) == Payloads::Junk
 }
 
+/// Whether most are from strangers, and either wrong in themselves or UDP with no protocol.
+pub fn is_mostly_junk(samples: &[Observed]) -> bool {
+    let strangers = samples.iter().filter(|it| it.rank.is_none());
+    let (anomalous, mut plain): (Vec<&Observed>, Vec<_>) =
+        strangers.partition(|it| Anomaly::of(&it.record).is_some());
+    plain.retain(|it| it.record.kind.traffic() == Traffic::Udp);
+    if Payloads::of(&plain) != Payloads::Junk {
+        plain.clear();
+    }
+    2 * (anomalous.len() + plain.len()) > samples.len()
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Payloads {
     /// Random, empty, or one byte repeated.

@@ -11,14 +11,23 @@ use super::record::{Field, Observed, Record, by_frequency, distinct};
 const MAX_TESTS: usize = 5;
 const MAX_VALUES: usize = 8;
 const MAX_RANGES: usize = 24;
-/// With its one positive pattern, 16 signatures stay within a policy's 128.
+/// With one positive pattern and one for sessions, 16 signatures stay within a policy's 128.
 const MAX_PATTERNS: usize = 6;
 const MAX_ADDRESSES: usize = 4;
+/// Linux's, which is the lowest of the usual systems.
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 /// A test that keeps this share of a flood costs nothing.
 pub const NEARLY_ALL: f64 = 0.997;
 
 /// Adds the test with the best gain, until nothing of `normal` is left or no test helps.
-pub fn grow(matcher: &mut Matcher, flood: &[&Observed], normal: &[&Record], fields: &[Field]) {
+/// Without `has_many_callers`, `normal` does not show which TTLs and source ports customers have.
+pub fn grow(
+    matcher: &mut Matcher,
+    flood: &[&Observed],
+    normal: &[&Record],
+    fields: &[Field],
+    has_many_callers: bool,
+) {
     let mut flood = Vec::from_iter(flood.iter().map(|sample| &sample.record));
     let mut normal = normal.to_vec();
     for _ in 0..MAX_TESTS {
@@ -31,6 +40,9 @@ pub fn grow(matcher: &mut Matcher, flood: &[&Observed], normal: &[&Record], fiel
         for &field in fields {
             tests.extend(field_tests(field, &flood, &normal));
         }
+        tests.retain(|it| {
+            has_many_callers || !matches!(it, Test::NotIn(Field::SourcePort | Field::Ttl, _))
+        });
         if matcher.kind.has_ports() && fields.contains(&Field::Length) {
             tests.extend(payload_tests(&flood));
             if matcher.except_payload.is_empty() {
@@ -104,10 +116,17 @@ fn cover(field: Field, values: &[u16], samples: usize) -> Ranges {
         let high = run[run.len() - 1].saturating_add(margin).min(most);
         (run[0].saturating_sub(margin), high)
     };
-    values
-        .chunk_by(|a, b| b - a <= bridged)
-        .map(range)
-        .collect()
+    // Clients draw their ports at random, so one drawn port stands for all above it.
+    let is_drawn = |value: u16| field == Field::SourcePort && value >= 1024;
+    let mut ranges = Vec::from_iter(
+        values
+            .chunk_by(|a, b| b - a <= bridged || is_drawn(*a))
+            .map(range),
+    );
+    if let (Some(last), Some(true)) = (ranges.last_mut(), values.last().map(|it| is_drawn(*it))) {
+        *last = (last.0.min(FIRST_EPHEMERAL_PORT), most);
+    }
+    ranges
 }
 
 /// For each position in the payload, the commonest byte and how many records have it.
@@ -158,6 +177,11 @@ fn with_common_bytes(pattern: Pattern, records: &[&Record], share: f64, most: us
 
 /// "None of the usual payloads", each of which is known by up to `bytes` bytes.
 fn unlike(normal: &[&Record], bytes: usize) -> Test {
+    Test::NotPayload(usual_payloads(normal, bytes))
+}
+
+/// The commonest first.
+fn usual_payloads(normal: &[&Record], bytes: usize) -> Vec<Pattern> {
     /// Fewer records agree on some bits by chance.
     const ENOUGH: usize = 24;
     let (mut rest, mut patterns) = (normal.to_vec(), Vec::new());
@@ -184,7 +208,7 @@ fn unlike(normal: &[&Record], bytes: usize) -> Test {
         rest.retain(|record| !pattern.matches(record));
         patterns.push(pattern);
     }
-    Test::NotPayload(patterns)
+    patterns
 }
 
 /// Adds each of `fields` that has one value in `share` of the flood. They cost nothing, and spare
@@ -229,6 +253,31 @@ pub fn narrow_payload(
     if matcher.except_payload.is_empty() && count(&test, &flood) >= NEARLY_ALL * flood.len() as f64
     {
         matcher.add(test);
+    }
+}
+
+/// Exempts the commonest payload of `sessions`, if the flood has none of it.
+pub fn spare_sessions(matcher: &mut Matcher, flood: &[&Observed], sessions: &[&Record]) {
+    let flood = Vec::from_iter(flood.iter().map(|sample| &sample.record));
+    let test = Test::NotPayload(usual_payloads(sessions, 2).into_iter().take(1).collect());
+    if count(&test, &flood) >= NEARLY_ALL * flood.len() as f64 {
+        matcher.add(test);
+    }
+}
+
+/// Exempts those of the sorted `ports` that a signature for many ports would match.
+pub fn spare_ports(matcher: &mut Matcher, ports: &[u16]) {
+    let ports = Vec::from_iter(
+        ports
+            .iter()
+            .copied()
+            .filter(|it| matcher.admits(Field::Port, *it)),
+    );
+    if !ports.is_empty() {
+        matcher.add(Test::NotIn(
+            Field::Port,
+            cover(Field::Port, &ports, usize::MAX),
+        ));
     }
 }
 

@@ -120,6 +120,19 @@ impl Matcher {
         }
     }
 
+    pub fn admits(&self, field: Field, value: u16) -> bool {
+        let holds = |ranges| contains(ranges, value);
+        self.within.get(&field).is_none_or(holds) && !self.outside.get(&field).is_some_and(holds)
+    }
+
+    /// Whether it names what no service's customers all have: a few sources, one source port, or
+    /// all of the payload that is seen.
+    pub fn is_specific(&self) -> bool {
+        !self.from.is_empty()
+            || self.within.contains_key(&Field::SourcePort)
+            || self.payload.mask == [0xff; _]
+    }
+
     /// Leaves the addresses aside: customers of one destination stand for those of any.
     pub fn matches_record(&self, record: &Record) -> bool {
         let holds = |(field, ranges): (&Field, &Ranges)| contains(ranges, record.get(*field));

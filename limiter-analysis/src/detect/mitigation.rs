@@ -13,6 +13,7 @@ use super::induce::targets;
 use super::matcher::Matcher;
 use super::record::{Observed, packets};
 use super::search::{Found, Search};
+use super::services::Services;
 use super::window::Step;
 
 /// How long a rule, and an attack, outlast their flood. The next pulse finds them in force.
@@ -112,6 +113,7 @@ impl Mitigation {
         &mut self,
         steps: &[&Step],
         baseline: &Baseline,
+        services: &Services,
         floor: f64,
         now: Duration,
         utc: Timestamp,
@@ -134,7 +136,11 @@ impl Mitigation {
         }
         self.last_search = now;
         if self.attack.targets.is_empty() {
-            self.attack.add_targets(&targets(&samples));
+            // Known callers are more likely a neighbour's customers, unless they are most of it.
+            let strangers = Vec::from_iter(samples.iter().copied().filter(|it| it.rank.is_none()));
+            let is_most = 2 * strangers.len() > samples.len();
+            self.attack
+                .add_targets(&targets(if is_most { &strangers } else { &samples }));
         }
         samples.retain(|sample| sample.rank != Some(Rank::Verified));
         let is_mostly_verified = packets(samples.iter().copied()) / seconds < unmatched_rate / 2.0;
@@ -148,6 +154,7 @@ impl Mitigation {
                 rate: covered_rate + unmatched_rate,
                 covered_rate,
                 floor,
+                services,
                 normal: &baseline.without_latest(distrusted),
                 normal_rate: baseline.is_ready().then(|| baseline.rate()),
                 handshake_rate: handshake_rate(steps, baseline),
@@ -205,6 +212,10 @@ impl Mitigation {
         } else {
             0
         };
+        // A signature knows the targets better than the first guess.
+        if self.attack.signatures.is_empty() {
+            self.attack.targets.clear();
+        }
         self.attack.add_targets(&found.matcher.to);
         self.attack.add_signature(Signature {
             words: found.matcher.words(),

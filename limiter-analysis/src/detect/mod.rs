@@ -13,6 +13,7 @@ mod mitigation;
 mod record;
 mod render;
 mod search;
+mod services;
 mod window;
 
 use std::time::Duration;
@@ -20,13 +21,14 @@ use std::time::Duration;
 pub use attack::{Attack, Event, NoRule, Point, Signature};
 pub use baseline::Baseline;
 use baseline::Period;
-use evidence::Anomaly;
 pub use evidence::amplifier;
+use evidence::{Anomaly, is_mostly_junk};
 use jiff::Timestamp;
 use limiter_common::traffic::Traffic;
 use limiter_common::verdict::samples::Sample;
 use mitigation::{Mitigation, handshake_rate};
 use record::{Observed, packets};
+use services::Services;
 use window::{Step, Window};
 
 /// How often a detector decides. Longer steps work, and react later.
@@ -41,6 +43,8 @@ const RAMP_SECONDS: f64 = 3.0;
 /// A surge that lasts this long with no rule is slowly learned as the new normal.
 const NEW_NORMAL_AFTER: Duration = Duration::from_secs(1800);
 
+/// Longer than the window, so that it covers the steps on both sides of a small flood.
+const JUNK_MARGIN: Duration = Duration::from_secs(2);
 /// A young baseline is replaced once traffic has been far below it for this many seconds.
 const LULL_SECONDS: f64 = 5.0;
 
@@ -49,6 +53,7 @@ pub struct Detector {
     baseline: Baseline,
     /// What has been learned since traffic fell far below a young baseline.
     lull: Baseline,
+    services: Services,
     next_id: u64,
     random: fastrand::Rng,
     /// The step that is being filled, and when it began.
@@ -58,6 +63,8 @@ pub struct Detector {
     /// Filled from the steps that leave the window, so an attack's first moments are not learned.
     period: Period,
     raised_seconds: f64,
+    /// No sample is learned before this time.
+    junk_until: Duration,
     mitigation: Option<Mitigation>,
 }
 
@@ -68,6 +75,7 @@ impl Detector {
             floor,
             baseline,
             lull: Baseline::default(),
+            services: Services::default(),
             next_id: first_id,
             random: fastrand::Rng::with_seed(0),
             open: None,
@@ -75,12 +83,23 @@ impl Detector {
             surging_steps: 0,
             period: Period::default(),
             raised_seconds: 0.0,
+            junk_until: Duration::ZERO,
             mitigation: None,
         }
     }
 
     pub fn set_floor(&mut self, floor: f64) {
         self.floor = floor;
+    }
+
+    /// The UDP ports on which the host listens. They matter only while it [`Self::is_surging`].
+    pub fn set_listeners(&mut self, ports: impl IntoIterator<Item = u16>) {
+        self.services.listeners = ports.into_iter().collect();
+    }
+
+    /// Whether the next step may search for signatures.
+    pub fn is_surging(&self) -> bool {
+        self.surging_steps + 1 >= SURGE_STEPS
     }
 
     pub fn baseline(&self) -> &Baseline {
@@ -105,6 +124,7 @@ impl Detector {
     pub fn observe(&mut self, sample: &Sample) {
         if let Some((_, step)) = &mut self.open {
             step.add(sample, &mut self.random);
+            self.services.observe(sample);
         }
     }
 
@@ -118,11 +138,15 @@ impl Detector {
         }
         let (_, mut step) = self.open.replace((now, Step::new(utc)))?;
         step.totals.seconds = elapsed.as_secs_f64();
+        self.services.end_step();
         self.surging_steps = if self.is_surge(&step) {
             self.surging_steps + 1
         } else {
             0
         };
+        if self.is_small_flood(&step) {
+            self.junk_until = now + JUNK_MARGIN;
+        }
         let mut has_changed = false;
         if let Some(mitigation) = &mut self.mitigation {
             mitigation.attack.count(&step.totals);
@@ -144,6 +168,7 @@ impl Detector {
             has_changed |= mitigation.search(
                 &self.window.searched(),
                 &self.baseline,
+                &self.services,
                 self.floor,
                 now,
                 utc,
@@ -212,6 +237,15 @@ impl Detector {
             > self.floor.min(step.rate()) * 0.8
     }
 
+    /// A flood under the floor is no attack. Learning it would make a larger one look normal.
+    fn is_small_flood(&self, step: &Step) -> bool {
+        self.mitigation.is_none()
+            && self.baseline.is_ready()
+            && self.raised_seconds < NEW_NORMAL_AFTER.as_secs_f64()
+            && step.rate() > (SURGE * self.baseline.rate()).max(self.floor / 10.0)
+            && is_mostly_junk(&step.counted.samples)
+    }
+
     fn learn(&mut self, step: Step, now: Duration) {
         let mut samples = step.counted.samples;
         if let Some(mitigation) = &self.mitigation {
@@ -231,9 +265,11 @@ impl Detector {
         self.period.seconds += step.totals.seconds;
         self.period.packets += packets(&samples);
         self.period.established += packets(&step.established.samples);
-        self.period
-            .records
-            .extend(samples.iter().map(|it| it.record));
+        if now >= self.junk_until {
+            self.period
+                .records
+                .extend(samples.iter().map(|it| it.record));
+        }
         if self.period.seconds >= 0.95 {
             let period = std::mem::take(&mut self.period);
             let rate = period.packets / period.seconds;
@@ -241,6 +277,7 @@ impl Detector {
                 true => self.raised_seconds + period.seconds,
                 false => 0.0,
             };
+
             if !self.baseline.may_hold_a_flood(rate, self.floor) {
                 self.lull = Baseline::default();
                 return self.baseline.learn(period, &mut self.random);

@@ -10,9 +10,11 @@ use super::attack::NoRule;
 use super::evidence::{Anomaly, Payloads, are_conversations, are_known, is_crude};
 use super::induce::{
     NEARLY_ALL, grow, narrow_addresses, narrow_fields, narrow_payload, narrow_protocols,
+    spare_ports, spare_sessions,
 };
 use super::matcher::{Matcher, Test};
 use super::record::{Field, Kind, Observed, Record, by_frequency, distinct, packets};
+use super::services::Services;
 
 /// The share of normal traffic that one signature may match.
 const MAX_NORMAL_SHARE: f64 = 0.0004;
@@ -22,6 +24,8 @@ const MAX_SIGNATURES_A_GROUP: usize = 6;
 const FAMILIAR_CALLERS: usize = 30;
 /// With fewer callers but this many samples, it knows enough to tell a crude flood.
 const FAMILIAR_SAMPLES: usize = 100;
+/// With this many callers, it knows how their payloads start.
+const SOME_CALLERS: usize = 3;
 /// Seconds for real clients to finish their handshakes, and for the host to rank UDP callers.
 const HANDSHAKE_TIME: f64 = 0.15;
 const RANKING_TIME: f64 = 10.0;
@@ -37,6 +41,7 @@ pub struct Search<'a> {
     pub covered_rate: f64,
     /// The least rate of an attack.
     pub floor: f64,
+    pub services: &'a Services,
     pub normal: &'a [&'a Record],
     /// `None` without a baseline.
     pub normal_rate: Option<f64>,
@@ -207,7 +212,7 @@ impl Search<'_> {
         let excess = self.rate_of(samples) - usual;
         while found.len() < MAX_SIGNATURES_A_GROUP && self.rate_of(&rest) - usual > excess / 200.0 {
             let mut matcher = scope.clone();
-            grow(&mut matcher, &rest, &training, &fields);
+            grow(&mut matcher, &rest, &training, &fields, is_familiar);
             let mut flood = Vec::from_iter(rest.iter().copied().filter(|it| matcher.matches(it)));
             if flood.len() < MIN_SAMPLES {
                 break;
@@ -218,6 +223,13 @@ impl Search<'_> {
             }
             narrow_protocols(&mut matcher, &flood);
             narrow_addresses(&mut matcher, &flood);
+            if group.kind.traffic() == Traffic::Udp
+                && group.anomaly.is_none()
+                && let Err(cause) = self.spare_services(&mut matcher, &flood, normal)
+            {
+                why = cause;
+                break;
+            }
             flood.retain(|it| matcher.matches(it));
             let matches = normal
                 .iter()
@@ -256,6 +268,45 @@ impl Search<'_> {
         }
     }
 
+    /// Narrows a signature so that it spares the customers whom the baseline lacks, or rejects it.
+    fn spare_services(
+        &self,
+        matcher: &mut Matcher,
+        flood: &[&Observed],
+        normal: &[Record],
+    ) -> Result<(), NoRule> {
+        let ports = self.services.ports();
+        if !matcher.within.contains_key(&Field::Port) {
+            spare_ports(matcher, &ports);
+            return Ok(());
+        }
+        if matcher.is_specific() || !ports.iter().any(|it| matcher.admits(Field::Port, *it)) {
+            return Ok(());
+        }
+        let is_junk = Payloads::of(flood) == Payloads::Junk;
+        let is_known = match distinct(normal.iter().map(|it| it.caller)).len() {
+            FAMILIAR_CALLERS.. => true,
+            SOME_CALLERS.. if is_junk && !matcher.except_payload.is_empty() => true,
+            _ => normal.len() >= FAMILIAR_SAMPLES,
+        };
+        if !is_known {
+            return Err(NoRule::NoBaseline);
+        }
+        let sessions = |matcher: &Matcher| {
+            Vec::from_iter(
+                self.services
+                    .sessions()
+                    .filter(|it| matcher.matches_record(&it.in_family(matcher.is_ipv6))),
+            )
+        };
+        spare_sessions(matcher, flood, &sessions(matcher));
+        // QUIC's packets have no header that junk lacks, and its clients can connect again.
+        match is_junk || sessions(matcher).is_empty() {
+            true => Ok(()),
+            false => Err(NoRule::LikeCustomers),
+        }
+    }
+
     /// Whether these are clients who each chose a source port. A list of those describes no flood.
     fn have_ports_of_their_own(&self, samples: &[&Observed]) -> bool {
         let flows = distinct(samples.iter().map(|it| it.record.flow()));
@@ -270,8 +321,9 @@ impl Search<'_> {
         let converses = || are_conversations(samples, self.rate_of(samples));
         match (group.kind.traffic(), group.anomaly) {
             (Traffic::Udp, None) => match Payloads::of(samples) {
-                Payloads::Junk => converses() && self.attack_seconds < RANKING_TIME,
-                Payloads::Identical => converses(),
+                Payloads::Junk | Payloads::Identical => {
+                    converses() && self.attack_seconds < RANKING_TIME
+                }
                 Payloads::Structured => {
                     converses() || group.port.is_some() && !self.has_odd_senders(group, samples)
                 }
@@ -303,6 +355,7 @@ impl Search<'_> {
             samples,
             &training,
             &[Field::SourcePort, Field::Ttl],
+            true,
         );
         distinct(normal.iter().map(|it| it.caller)).len() >= FAMILIAR_CALLERS
             && !normal.iter().any(|it| matcher.matches_record(it))

@@ -34,6 +34,11 @@ impl AutoMitigation {
         }
     }
 
+    /// The UDP ports on which the host listens.
+    pub fn set_listeners(&mut self, ports: impl IntoIterator<Item = u16>) {
+        self.detector.set_listeners(ports);
+    }
+
     /// Call it before each arriving packet.
     pub fn advance(&mut self, simulator: &mut Simulator, time: Time) -> Result<()> {
         let now = Duration::from_nanos(time.monotonic);

@@ -15,8 +15,9 @@ use customers::{Customers, connection, dns_query, syn};
 use fastrand::Rng;
 use floods::{DEVELOPMENT, Flood, HELD_OUT, one_of, spoofed};
 use jiff::Timestamp;
-use limiter_analysis::detect::{Baseline, Detector, NoRule};
+use limiter_analysis::detect::{Baseline, Detector, NoRule, STEP};
 use limiter_common::traffic::Traffic;
+use limiter_common::verdict::Reason;
 use limiter_common::verdict::samples::Sample;
 use limiter_tests::{Outcome as _, installed, pcap};
 use scenario::{Outcome, Scenario};
@@ -172,6 +173,26 @@ fn a_flood_that_was_learned_as_normal_is_refused_when_it_returns() {
     assert!(meets("second wave", &outcome, 0.99, 0.001));
 }
 
+#[test]
+fn a_flood_under_the_floor_does_not_hide_a_later_one() {
+    let scenario = Scenario {
+        calm_rate: 100.0,
+        floor: 2000,
+        seconds: 42.0,
+        judged: 40.5..42.0,
+        ..Scenario::SUDDEN
+    };
+    for flood in [floods::game_junk, floods::ntp_reflection] {
+        let level = |time| match time {
+            10.0..30.0 => 15.0,
+            40.0.. => 40.0,
+            _ => 0.0,
+        };
+        let outcome = scenario.run(level, |_, random| flood(random));
+        assert!(meets("after a probe", &outcome, 0.99, 0.001));
+    }
+}
+
 #[track_caller]
 fn assert_no_rule(name: &str, outcome: &Outcome) {
     println!("{name}: {}", outcome.summary());
@@ -298,6 +319,91 @@ fn new_services_get_no_rule() {
     for (name, service) in services {
         assert_no_rule(name, &sudden(20.0, service));
     }
+}
+
+#[test]
+fn a_service_that_the_baseline_has_not_seen_is_never_blocked_whole() {
+    let run = |flood: Flood| {
+        let scenario = Scenario {
+            listeners: &[5000],
+            ..Scenario::SUDDEN
+        };
+        scenario.run(
+            |time| if time < 8.0 { 0.0 } else { 30.0 },
+            |_, random| flood(random),
+        )
+    };
+    let junk = run(|random| vec![spoofed(random).udp(5000, &bytes(random, &[], 100))]);
+    assert_no_rule("junk", &junk);
+    assert_eq!(junk.attacks[0].no_rule, Some(NoRule::NoBaseline));
+    let closed = run(|random| vec![spoofed(random).udp(5001, &bytes(random, &[], 100))]);
+    assert!(meets("a closed port", &closed, 0.99, 0.001));
+    let zeros = run(|random| vec![spoofed(random).udp(5000, &[0; 100])]);
+    assert!(meets("zeros", &zeros, 0.99, 0.001));
+    let spread = run(|random| vec![spoofed(random).udp(random.u16(..), &bytes(random, &[], 100))]);
+    assert!(meets("random ports", &spread, 0.99, 0.001));
+    assert!(spread.attacks[0].signatures[0].words.contains("5000"));
+}
+
+/// The rules for a flood at a WireGuard port, whose `users` have each sent one handshake.
+fn rules_at_a_vpn(users: u8, start: &[u8], length: usize) -> String {
+    let mut random = Rng::with_seed(5);
+    let mut detector = Detector::new(1000.0, Baseline::default(), 1);
+    let sample = |random: &mut Rng, traffic: Traffic, start: &[u8], length: usize| Sample {
+        source: IpAddr::from([100, 64, random.u8(..), random.u8(..)]).into(),
+        destination: wire::HOST.into(),
+        payload: bytes(random, start, 16).try_into().unwrap(),
+        payload_bytes: 16,
+        weight: 1,
+        source_port: random.u16(32_768..61_000),
+        destination_port: 51820,
+        protocol: 17,
+        traffic: traffic as u8,
+        reason: Reason::Unmatched as u8,
+        length: length as u16,
+        ttl: random.u8(50..60),
+        ..Sample::zeroed()
+    };
+    for step in 0..120 {
+        detector.advance(STEP * step.into(), Timestamp::UNIX_EPOCH);
+        detector.observe(&sample(&mut random, Traffic::Session, b"\x04\0\0\0", 156));
+        if step < users {
+            detector.observe(&sample(&mut random, Traffic::Udp, b"\x01\0\0\0", 176));
+        }
+        for _ in 0..if step < 100 { 0 } else { 500 } {
+            detector.observe(&Sample {
+                ttl: random.u8(..),
+                ..sample(&mut random, Traffic::Udp, start, length)
+            });
+        }
+    }
+    detector.rules()
+}
+
+#[test]
+fn a_vpn_s_new_and_roaming_users_get_no_rule() {
+    assert_eq!(rules_at_a_vpn(10, b"\x01\0\0\0", 176), "");
+    for users in [10, 80] {
+        assert_eq!(rules_at_a_vpn(users, b"\x04\0\0\0", 156), "");
+        let rules = rules_at_a_vpn(users, b"", 156);
+        assert!(
+            rules.contains(r#"except_payload = ["0100", "0400"]"#),
+            "{rules}"
+        );
+    }
+}
+
+#[test]
+fn a_botnet_that_the_host_never_answers_is_refused_after_ten_seconds() {
+    let scenario = Scenario {
+        judged: 71.5..f64::MAX,
+        ..long(100.0, 13.0)
+    };
+    let outcome = scenario.run(
+        |time| if time < 60.0 { 0.0 } else { 30.0 },
+        |_, random| vec![one_of(random, 500).udp(9000, b"hi")],
+    );
+    assert!(meets("unanswered", &outcome, 0.99, 0.001));
 }
 
 #[test]

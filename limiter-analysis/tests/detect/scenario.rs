@@ -21,6 +21,7 @@ pub struct Scenario {
     pub calm_rate: f64,
     pub customers: fn() -> Customers,
     pub floor: u64,
+    pub listeners: &'static [u16],
     pub seconds: f64,
     /// When packets count towards the result. Customers' do from the start.
     pub judged: Range<f64>,
@@ -68,6 +69,7 @@ impl Scenario {
         calm_rate: 1000.0,
         customers: || Customers::new(2),
         floor: 10_000,
+        listeners: &[],
         seconds: 9.5,
         judged: 8.5..9.5,
     };
@@ -80,6 +82,7 @@ impl Scenario {
     ) -> Outcome {
         let mut simulator = Simulator::new(compile(&Policy::default(), &Lists::default()).unwrap());
         let mut auto = AutoMitigation::new(self.floor);
+        auto.set_listeners(self.listeners.iter().copied());
         let (mut random, mut customers) = (Rng::with_seed(1), (self.customers)());
         let (mut flood, mut calm, mut frames) = (Count::default(), Count::default(), Vec::new());
         let (mut due, mut has_begun) = ([0.0; 2], false);

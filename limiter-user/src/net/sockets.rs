@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
+use std::net::IpAddr;
 
 pub struct UdpSocket {
     pub port: u16,
     pub has_peer: bool,
+    pub is_loopback: bool,
 }
 
 pub fn udp() -> impl Iterator<Item = UdpSocket> {
@@ -19,10 +21,23 @@ pub fn udp() -> impl Iterator<Item = UdpSocket> {
         .flat_map(rows)
         .filter_map(|row| {
             let port = |end: &str| u16::from_str_radix(end.split_once(':')?.1, 16).ok();
-            let mut ends = row.split_whitespace().skip(1).map(port);
+            let mut ends = row.split_whitespace().skip(1);
+            let (local, remote) = (ends.next()?, ends.next()?);
             Some(UdpSocket {
-                port: ends.next()??,
-                has_peer: ends.next()?? != 0,
+                port: port(local)?,
+                has_peer: port(remote)? != 0,
+                is_loopback: address(local)?.to_canonical().is_loopback(),
             })
         })
+}
+
+/// An address is written as 32-bit words in the host's byte order.
+fn address(end: &str) -> Option<IpAddr> {
+    let bytes = hex::decode(end.split_once(':')?.0).ok()?;
+    let words = bytes.as_chunks().0.iter();
+    let octets = Vec::from_iter(words.flat_map(|it| u32::from_be_bytes(*it).to_ne_bytes()));
+    match <[u8; 4]>::try_from(&*octets) {
+        Ok(v4) => Some(v4.into()),
+        Err(_) => Some(<[u8; 16]>::try_from(octets).ok()?.into()),
+    }
 }

@@ -1,6 +1,7 @@
 //! Automatic mitigation, live: `[auto]`, `limiter run` and `limiter attacks`.
 
 use std::fs;
+use std::net::UdpSocket;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
@@ -276,4 +277,22 @@ fn host_only_advice_from_observing_leaves_out_a_whole_attack() {
     sleep(Duration::from_secs(3));
     flood.stop();
     assert_eq!(streams(), [r#"3 "connections""#]);
+}
+
+#[test]
+fn host_only_a_standby_does_not_block_a_port_on_which_it_listens() {
+    let Some(lab) = Lab::new() else { return };
+    lab.write_policy(AUTO);
+    let _daemon = start(&lab);
+    wait_for_baseline(&lab);
+    let listen = |address: &str| lab.host.run(|| UdpSocket::bind((address, 27015)).unwrap());
+    let server = listen("::");
+    let _flood = RandomBytesAtTheGame.start(&lab, RATE);
+    eventually("it says why there is no rule", || {
+        lab.json("status")["auto"]["attack"]["no_rule"] == "no-baseline"
+    });
+    assert_eq!(passed(&lab, RandomBytesAtTheGame), 500);
+    drop(server);
+    let _local = listen("127.0.0.1");
+    wait_for_rule(&lab);
 }

@@ -23,11 +23,14 @@ use webhook::Webhook;
 use crate::clock;
 use crate::control::AutoReport;
 use crate::kernel::{Pins, Samples};
+use crate::net::sockets;
 use crate::paths::Paths;
 use crate::state::{PolicyId, StateDir, StateWatch};
 
 /// How often to look for `[auto]` while there is none.
 const IDLE_STEP: Duration = Duration::from_millis(500);
+/// During a surge.
+const READ_LISTENERS_EVERY: Duration = Duration::from_secs(2);
 const SAVE_ATTACK_EVERY: Duration = Duration::from_secs(2);
 /// The baseline is saved whenever its age has doubled, within these bounds in seconds.
 const SAVE_BASELINE_AFTER: [f64; 2] = [2.0, 600.0];
@@ -101,6 +104,7 @@ struct Detection {
     samples: Samples,
     capture: Capture,
     attack_saved: Instant,
+    listeners_read: Option<Instant>,
     /// The baseline's age when it was last saved.
     baseline_saved: f64,
     /// What the log last said of the response to the attack.
@@ -202,6 +206,7 @@ impl Worker {
                 samples: Samples::since(&self.pins, Timestamp::now()),
                 capture: Capture::default(),
                 attack_saved: Instant::now(),
+                listeners_read: None,
                 logged: Vec::new(),
             }
         });
@@ -280,6 +285,12 @@ impl Detection {
             .flat_map(|it| &it.signatures);
         let had_rules = signatures.into_iter().any(|it| it.end.is_none());
         samples.iter().for_each(|it| self.detector.observe(it));
+        let is_stale = (self.listeners_read).is_none_or(|at| at.elapsed() >= READ_LISTENERS_EVERY);
+        if is_stale && self.detector.is_surging() {
+            let listeners = sockets::udp().filter(|it| !it.has_peer && !it.is_loopback);
+            self.detector.set_listeners(listeners.map(|it| it.port));
+            self.listeners_read = Some(Instant::now());
+        }
         let event = self.detector.advance(clock::monotonic(), utc);
         if let Some(Event::Started(_)) = event {
             self.capture = Capture::default();
