@@ -94,7 +94,12 @@ impl Advice {
         if let (Some(scrape), Some((first, last))) = (&mut scrape, survey.span) {
             let span = Duration::from_nanos(last.saturating_sub(first) + SECOND);
             let static_paths = Vec::from_iter(advice.static_paths.iter().map(|it| &*it.pattern));
-            let mut rule = [policy::Rule::for_scrape(scrape, &static_paths, span)];
+            let mut rule = [policy::Rule::for_scrape(
+                scrape,
+                &static_paths,
+                span,
+                &base.policy,
+            )];
             advice.toml = policy::with_rules(&advice.toml, &recommended, &mut rule)?;
             scrape.recommended = rule.into_iter().next();
         }

@@ -1,10 +1,11 @@
 //! The recommended rules, and the whole policy that holds them.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Result;
 use limiter_policy::http::{Algorithm, HttpRule, Matching};
-use limiter_policy::text::{counted, format_count, format_rate};
+use limiter_policy::text::{counted, format_addresses, format_count, format_rate};
 use limiter_policy::{PacketRule, Per, Policy, Tier, edit, rate_in_words};
 use serde::Serialize;
 
@@ -94,17 +95,27 @@ impl Rule {
     }
 
     /// `span` is that of the log.
-    pub fn for_scrape(scrape: &Scrape, static_paths: &[&str], span: Duration) -> Self {
+    pub fn for_scrape(
+        scrape: &Scrape,
+        static_paths: &[&str],
+        span: Duration,
+        policy: &Policy,
+    ) -> Self {
         let minute = span.as_secs_f64().min(60.0);
         let sizing = SizedLimit::admitting(&[&scrape.others], minute, Margin::for_crawler(span));
         let mut settings = vec![
+            ("paths", scrape.groups.join(",")),
             // A form or a webhook cannot be challenged, only refused.
             ("methods", "GET,HEAD".to_owned()),
             ("per", "total".to_owned()),
             ("action", "challenge".to_owned()),
         ];
-        if !scrape.groups.is_empty() {
-            settings.insert(0, ("paths", scrape.groups.join(",")));
+        // Whoever the policy's own challenges leave out, such as search engines.
+        let challenges = policy.http.iter().filter(|it| it.challenge.is_some());
+        let exempt =
+            BTreeSet::from_iter(challenges.flat_map(|it| format_addresses(&it.matching.except)));
+        if !exempt.is_empty() {
+            settings.push(("except", Vec::from_iter(exempt).join(",")));
         }
         if !static_paths.is_empty() {
             settings.push(("except_paths", static_paths.join(",")));
@@ -115,7 +126,7 @@ impl Rule {
             counts: "all page requests for these paths together".to_owned(),
             sizing,
             reason: format!(
-                "Some or all of these paths are scraped from {}. Everyone else together sent up to {} in a minute, and the rule allows at least {} times that. Past it, browsers solve a challenge and scripts are refused. A pass comes with a page that the rule matches, so it must cover any page that fetches these paths. Add search engines and your own monitors under `except`.",
+                "Some or all of these paths are scraped from {}. Everyone else together sent up to {} in a minute, and the rule allows at least {} times that. Past it, browsers solve a challenge and scripts are refused.  Add search engines and your own monitors under `except`.",
                 counted(scrape.addresses, "address"),
                 counted(sizing.busiest_minute, "request"),
                 sizing.margin.rate,

@@ -224,7 +224,7 @@ impl Scrape {
             false => series(self.paths.iter().map(|path| &path.name), "and"),
         };
         format!(
-            "This traffic holds a likely distributed scrape of {paths}: {} from {}. The per-address limits were chosen without it, and will not stop it: the proposed browser challenge will.",
+            "This traffic holds a likely distributed scrape of {paths}: {} from {}. The per-address limits were chosen without it, and will not stop it: the proposed browser challenge will. The count of refusals leaves that rule out.",
             counted(self.requests, "request"),
             counted(self.addresses, "address"),
         )

@@ -173,7 +173,7 @@ impl Profiler {
     }
 }
 
-/// A pass comes only with a page load, so a rule on what pages fetch must cover the pages too.
+/// Only a page load can be challenged, so a rule on what pages fetch must cover the pages too.
 fn can_be_challenged_alone(group: &str) -> bool {
     const FETCHED: [&str; 7] = ["api", "ajax", "graphql", "rest", "wp-json", "_next", "json"];
     let is_fetched = group.split(['/', '.']).any(|word| FETCHED.contains(&word));

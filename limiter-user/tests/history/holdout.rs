@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::Ipv4Addr;
 
+use limiter_tests::Outcome;
 use limiter_tests::corpus;
 use serde_json::{Value, json};
 
@@ -136,6 +137,20 @@ fn the_challenge_for_a_scrape_spares_posts_and_covers_the_pages_that_earn_a_pass
         let minute = &advice["scrape"]["recommended"]["busiest_minute"];
         assert!(minute.as_u64() >= Some(400), "{toml}");
     }
+}
+
+#[test]
+fn the_challenge_for_a_scrape_leaves_out_whom_the_policy_s_own_do() {
+    let dir = Workdir::with_rule(
+        "paths = '/search'\nper = 'total'\nrate = '9/s'\nburst = 9\naction = 'challenge'\nexcept = '192.0.2.0/24'",
+    );
+    dir.write(
+        "log",
+        many(5000, |number, get| get(&format!("/item/{number}"), BROWSER)) + &shop(),
+    );
+    let toml = dir.limiter(&["advise", "--toml", "log"]).succeeds();
+    let (_, rule) = toml.split_once("name = \"scrape\"").expect(&toml);
+    assert!(rule.contains(r#"except = ["192.0.2.0/24"]"#), "{toml}");
 }
 
 #[test]
