@@ -109,7 +109,7 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<O
         Err((_, error)) => return Err(error).context("cannot reach `limiter run`"),
         Ok(_) => {}
     }
-    let reply: Result<T, String> = serde_json::from_str(&line).with_context(version_mismatch)?;
+    let reply: Result<T, String> = serde_json::from_str(&line).map_err(|_| version_mismatch())?;
     reply.map(Some).map_err(|cause| anyhow!(cause))
 }
 

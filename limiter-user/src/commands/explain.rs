@@ -98,7 +98,7 @@ fn verdict(it: &Explanation) -> String {
             format!("may have been refused by {shared}, whose tokens it shares with others")
         }
         AddressStatus::Ruled if !blocking.is_empty() => format!(
-            "is blocked by {blocking} where its packets match, and otherwise within its limits"
+            "is within its limits, though {blocking} would block any of its packets that match"
         ),
         AddressStatus::Ruled if it.rules.is_empty() && it.other_rules.is_empty() => {
             "is under no rule".to_owned()
