@@ -1,19 +1,48 @@
-//! Carries flows over from the first layout of the maps, which had them all in one value.
+//! Carries flows and buckets over from the first layout of the maps.
 
+use std::mem::offset_of;
+
+use aya::maps::{ArrayOfMaps, Map, MapData};
+use bytemuck::{Pod, Zeroable, bytes_of};
+use limiter_common::address::Address;
 use limiter_common::flows::{CoarseTime, FlowMaps, Port};
+use limiter_common::gcra::Gcra;
 use limiter_common::hash::Keys;
 use limiter_common::packet::UDP;
+use limiter_common::rules::{Maps, Rule};
 use limiter_common::word::Word;
 
-use super::Pins;
-use super::mapped::{Mapped, Shareable};
+use super::mapped::{Copied, Mapped, Shareable};
+use super::{Kernel, Pins};
 
 /// Records had today's form and hash, in sets of four.
 type Records<const SETS: usize> = [[Word; 4]; SETS];
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Rule1 {
+    gcra: Gcra,
+    key_masks: [Address; 2],
+    table_slot: u32,
+    sets: u32,
+    _flags: u64,
+    name: [u8; 64],
+    _digest_and_counts: [u64; 6],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct RuleSet1 {
+    _masks: [u64; 8],
+    rules: [Rule1; 32],
+    _digest_and_tables: [u32; 8 + (1 << 14) + (2 << 16)],
+}
+
 #[repr(C)]
 pub struct Layout1 {
-    _generation: [Word; 33],
+    /// Its low two bits are the slot of the confirmed rules.
+    selection: Word,
+    _exempt: [Word; 32],
     epoch_and_secret: [Word; 6],
     _settings: [Word; 3],
     cookie_key: [Word; 2],
@@ -45,6 +74,26 @@ impl Layout1 {
     pub fn keys(&self) -> [u64; 8] {
         let mut words = self.epoch_and_secret.iter().chain(&self.cookie_key);
         std::array::from_fn(|_| words.next().map_or(0, Word::get))
+    }
+
+    /// The table of the old rule that had this one's name and numbers. Buckets had today's form and
+    /// hash, so both programs can use it until the old one is replaced.
+    pub fn table_of(kernel: &Kernel, rule: &Rule) -> Option<MapData> {
+        let older = Self::open(&kernel.pins)?;
+        if older[0].keys() != kernel.shared().keys.get() || rule.has(Rule::PER_TARGET) {
+            return None;
+        }
+        let map = |name| Pins::open(&kernel.pins.join("maps-v1").join(name)).ok();
+        let set = Copied::<RuleSet1>::new(&map("RULES")?).ok()?.read(
+            older[0].selection.get() as usize % 4,
+            offset_of!(RuleSet1, _digest_and_tables),
+        );
+        let same = set.rules.iter().find(|old| {
+            (old.name, old.key_masks, old.sets) == (rule.label.name, rule.key_masks, rule.sets)
+                && bytes_of(&old.gcra) == bytes_of(&rule.gcra)
+        })?;
+        let tables: ArrayOfMaps<_, MapData> = Map::ArrayOfMaps(map("TABLES")?).try_into().ok()?;
+        tables.get(&same.table_slot, 0).ok()
     }
 
     /// It may be done again, for what the old programs have learned since.

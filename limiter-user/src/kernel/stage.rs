@@ -15,6 +15,7 @@ use limiter_common::rules::tree::Node;
 use limiter_common::rules::{FIRST_OVERLAY_TABLE, Rule, TABLE_SLOTS};
 use limiter_policy::text::format_size;
 
+use super::layout_1::Layout1;
 use super::mapped::Copied;
 use super::{Kernel, Pins, Slots, syscall};
 
@@ -191,7 +192,8 @@ impl Kernel {
             }
             rule.table_slot = free.next().context("no free slot for a rule's table")?;
             rule.label.counted_before = counted.rules[rule.table_slot as usize];
-            let table = array("limiter_table", rule.sets)?;
+            let kept = Layout1::table_of(self, rule);
+            let table = kept.map_or_else(|| array("limiter_table", rule.sets), Ok)?;
             maps.push((Slots::Tables, rule.table_slot, table));
         }
         self.install(maps)?;

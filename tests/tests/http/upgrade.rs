@@ -234,8 +234,7 @@ fn an_upgrade_under_load_loses_nothing() {
     game.set_nonblocking(true).unwrap();
     let sources = std::iter::from_fn(|| Some(game.recv_from(&mut [0]).ok()?.1.ip()));
     let sources = Vec::from_iter(sources);
-    // The tables have another layout, so the bucket starts full once more.
-    assert_eq!(sources, [V4.caller(FLOODERS[0]); 2 * 20]);
+    assert_eq!(sources, [V4.caller(FLOODERS[0]); 20]);
 
     assert_eq!([admitted, served.load(Relaxed)], [3 * keys; 2]);
     for key in 0..keys {
