@@ -322,7 +322,7 @@ impl Search<'_> {
         match (group.kind.traffic(), group.anomaly) {
             (Traffic::Udp, None) => match Payloads::of(samples) {
                 Payloads::Junk | Payloads::Identical => {
-                    converses() && self.attack_seconds < RANKING_TIME
+                    converses() && !self.should_be_known(samples)
                 }
                 Payloads::Structured => {
                     converses() || group.port.is_some() && !self.has_odd_senders(group, samples)
@@ -343,6 +343,17 @@ impl Search<'_> {
             }
             _ => false,
         }
+    }
+
+    /// Whether real clients would have a rank by now. None is earned while a rule is in force, so
+    /// then only callers of an address that is under attack are held to it.
+    fn should_be_known(&self, samples: &[&Observed]) -> bool {
+        let is_attacked = |sample: &&Observed| {
+            let mut targets = self.in_force.iter().flat_map(|it| &it.to);
+            targets.any(|it| it.contains(&sample.destination))
+        };
+        self.attack_seconds >= RANKING_TIME
+            && (self.in_force.is_empty() || samples.iter().all(is_attacked))
     }
 
     /// Whether the fields that do not depend on the service set these apart from all customers.

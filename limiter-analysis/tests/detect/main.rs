@@ -224,20 +224,34 @@ fn flash_crowds_get_no_rule() {
 #[test]
 fn players_who_join_during_an_attack_get_no_rule() {
     let neighbour = IpAddr::from([192, 0, 2, 12]);
-    for (name, flood, port, header) in [
+    for (name, one_in, flood, port, header) in [
         (
             "the usual game",
+            20,
             floods::ntp_reflection as Flood,
             customers::GAME,
             &b"GS"[..],
         ),
-        ("an encrypted game", floods::ntp_reflection, 4000, b""),
-        ("the flooded game", floods::game_junk, customers::GAME, b""),
+        ("an encrypted game", 20, floods::ntp_reflection, 4000, b""),
+        (
+            "a match above the floor",
+            4,
+            floods::ntp_reflection,
+            4000,
+            b"",
+        ),
+        (
+            "the flooded game",
+            20,
+            floods::game_junk,
+            customers::GAME,
+            b"",
+        ),
     ] {
         let outcome = long(200.0, 14.0).run(
             |time| if time < 60.0 { 0.0 } else { 30.0 },
             |_, random| {
-                if random.u8(..20) > 0 {
+                if random.u8(..one_in) > 0 {
                     return flood(random);
                 }
                 let mut packet = one_of(random, 6).udp(port, &bytes(random, header, 100));
@@ -245,7 +259,7 @@ fn players_who_join_during_an_attack_get_no_rule() {
                 vec![packet]
             },
         );
-        assert!(meets(name, &outcome, 0.9, 0.001));
+        assert!(meets(name, &outcome, 0.95 - 1.0 / f64::from(one_in), 0.001));
         let signatures = &outcome.attacks[0].signatures;
         assert!(
             signatures
