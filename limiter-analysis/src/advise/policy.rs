@@ -126,7 +126,7 @@ impl Rule {
             counts: "all page requests for these paths together".to_owned(),
             sizing,
             reason: format!(
-                "Some or all of these paths are scraped from {}. Everyone else together sent up to {} in a minute, and the rule allows at least {} times that. Past it, browsers solve a challenge and scripts are refused. Add search engines and your own monitors under `except`.",
+                "These paths are scraped from {}. Everyone else together sent up to {} in a minute, and the rule allows at least {} times that. Past it, browsers solve a challenge and scripts are refused. Add search engines and your own monitors under `except`.",
                 counted(scrape.addresses, "address"),
                 counted(sizing.busiest_minute, "request"),
                 sizing.margin.rate,

@@ -162,7 +162,11 @@ impl Profiler {
             Some(String::from_utf8_lossy(self.groups.get_index((*group).into())?).into_owned())
         };
         let mut groups: BTreeSet<String> = scraped.filter_map(name).collect();
-        if !groups.iter().all(|it| can_be_challenged_alone(it)) {
+        // If a group cannot be written as a pattern, the rule covers the whole site.
+        if groups
+            .iter()
+            .any(|it| it.contains(',') || parse_path(it).is_err())
+        {
             groups.clear();
         }
         Scrapers {
@@ -171,13 +175,6 @@ impl Profiler {
             ..Scrapers::default()
         }
     }
-}
-
-/// Only a page load can be challenged, so a rule on what pages fetch must cover the pages too.
-fn can_be_challenged_alone(group: &str) -> bool {
-    const FETCHED: [&str; 7] = ["api", "ajax", "graphql", "rest", "wp-json", "_next", "json"];
-    let is_fetched = group.split(['/', '.']).any(|word| FETCHED.contains(&word));
-    !is_fetched && !group.contains(',') && parse_path(group).is_ok()
 }
 
 /// Which of a group's callers are scrapers.

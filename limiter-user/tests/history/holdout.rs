@@ -121,10 +121,10 @@ fn a_scrape_is_named_and_teaches_nothing() {
 }
 
 #[test]
-fn the_challenge_for_a_scrape_spares_posts_and_covers_the_pages_that_earn_a_pass() {
+fn the_challenge_for_a_scrape_spares_posts_and_has_room_for_all_that_it_matches() {
     let page = |second| line("100.65.0.1", second, "/about", BROWSER).repeat(40);
     let calm = shop() + &String::from_iter((0..10).map(page));
-    for (scraped, has_paths) in [("/api/products/", false), ("/blue-hat-", true)] {
+    for (scraped, has_paths) in [("/hats,caps/", false), ("/blue-hat-", true)] {
         let scrape = many(5000, |number, get| {
             get(&format!("{scraped}{number}"), BROWSER)
         });
