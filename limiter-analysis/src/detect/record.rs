@@ -155,11 +155,7 @@ impl From<&Sample> for Observed {
             destination,
             weight: sample.weight.into(),
             follows_refusal: sample.reason == Reason::FragmentRefused as u8,
-            rank: match sample.rank {
-                0 => None,
-                1 => Some(Rank::Seen),
-                _ => Some(Rank::Verified),
-            },
+            rank: (sample.rank.checked_sub(1)).map(|it| Rank::from_number(it.into())),
         }
     }
 }

@@ -421,6 +421,19 @@ fn a_botnet_that_the_host_never_answers_is_refused_after_ten_seconds() {
 }
 
 #[test]
+fn a_crowd_that_the_host_answers_at_a_new_port_never_gets_a_rule() {
+    let outcome = long(100.0, 14.0).run(
+        |time| if time < 60.0 { 0.0 } else { 40.0 },
+        |_, random| {
+            let player = one_of(random, 1000);
+            let mut state = || player.udp(9000, &bytes(random, &[], 100));
+            vec![state(), state().reversed()]
+        },
+    );
+    assert_no_rule("a launch", &outcome);
+}
+
+#[test]
 fn copied_syns_get_cookies() {
     let outcome = sudden(30.0, |random| {
         let peer = spoofed(random);

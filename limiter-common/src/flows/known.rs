@@ -12,12 +12,25 @@ const KNOWN_FOR: u32 = 3400;
 const PERIOD_BITS: u32 = KNOWN_FOR.next_power_of_two().ilog2();
 const BITS_A_PERIOD: u32 = 24;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rank {
+    /// As `Seen`, but among so many newcomers that they may be a flood.
+    New = 2,
     /// The host kept answering it over UDP in calm times. Its address may still be forged.
     Seen = 0,
     /// It finished a TCP or session handshake, so it receives what is sent to its address.
     Verified = 1,
+}
+
+impl Rank {
+    #[inline(always)]
+    pub fn from_number(number: u32) -> Self {
+        match number {
+            0 => Self::Seen,
+            1 => Self::Verified,
+            _ => Self::New,
+        }
+    }
 }
 
 /// An IPv6 host may use any address of its /64.
@@ -47,10 +60,8 @@ pub fn rank(maps: &impl FlowMaps, caller: Hash, now: CoarseTime) -> Option<Rank>
     if !may_be_known(maps, caller) {
         return None;
     }
-    Some(match maps.callers().records.get(caller, now)?.state() {
-        0 => Rank::Seen,
-        _ => Rank::Verified,
-    })
+    let record = maps.callers().records.get(caller, now)?;
+    Some(Rank::from_number(record.state()))
 }
 
 /// Keeps the flow's remote end known for another hour, at the higher of its rank and `earned`.
@@ -61,7 +72,10 @@ pub fn renew(maps: &impl FlowMaps, flow: &Flow, earned: Option<Rank>, now: Coars
     let caller = key(maps, flow.family, flow.remote);
     let rank = match earned {
         Some(Rank::Verified) => earned,
-        _ => rank(maps, caller, now).or(earned),
+        _ => match rank(maps, caller, now) {
+            held @ (None | Some(Rank::New)) => earned.or(held),
+            held => held,
+        },
     };
     let Some(rank) = rank else { return };
     let callers = maps.callers();

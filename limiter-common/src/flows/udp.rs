@@ -23,9 +23,11 @@ const SERVED_FOR: u32 = 120;
 const KNOWN_AFTER: u32 = 5;
 /// …with no gap this long. Chance repeats in a random flood do not string together so.
 const LONGEST_GAP: u32 = 5;
-/// More newcomers than this at one port may be a flood that no rule counts yet…
+/// More newcomers than this at one port may be a flood that no rule counts yet. They are only
+/// [`Rank::New`] until this age…
 const MAX_NEWCOMERS: u64 = 500;
-/// …so each of their steps is 2 to this power times as long, which comes to about ten minutes.
+const SEEN_IN_CROWD_AFTER: u32 = 10;
+/// …and their further steps are 2 to this power times as long, which comes to about ten minutes.
 const CROWD_STEP_BITS: u32 = 7;
 
 /// A request's state: a socket was listening when it came.
@@ -260,12 +262,20 @@ fn note_answer(
             return;
         }
         if is_calm() {
-            let is_slow = record.state() < KNOWN_AFTER && is_crowded(maps, flow, now);
-            let bits = if is_slow { CROWD_STEP_BITS } else { 0 };
-            let steps = (expires.0 >> bits) - (record.expires().0 >> bits);
-            age = (record.state() + steps).min(KNOWN_AFTER);
+            age = record.state();
+            let steps = |bits| (expires.0 >> bits) - (record.expires().0 >> bits);
+            let is_crowded = age < SEEN_IN_CROWD_AFTER && is_crowded(maps, flow, now);
+            age = match (is_crowded, age + steps(0)) {
+                (_, young @ ..KNOWN_AFTER) => young,
+                (true, _) => (age + steps(CROWD_STEP_BITS)).max(KNOWN_AFTER),
+                (false, _) => SEEN_IN_CROWD_AFTER,
+            };
         }
-        let rank = (age == KNOWN_AFTER).then_some(Rank::Seen);
+        let rank = match age {
+            ..KNOWN_AFTER => None,
+            KNOWN_AFTER..SEEN_IN_CROWD_AFTER => Some(Rank::New),
+            SEEN_IN_CROWD_AFTER.. => Some(Rank::Seen),
+        };
         known::renew(maps, flow, rank, now);
     }
     maps.put(exchanges, key, age, expires);

@@ -7,7 +7,8 @@
 //! |-----------------------------------------------|-----------------------------------------|
 //! | To a port that has sessions                   | 1/8                                     |
 //! | Shaped like a session's                       | 1/4                                     |
-//! | From a known caller                           | 1/2 to 7/8: the less it sends, the more |
+//! | From one of a crowd of new callers            | 3/8                                     |
+//! | From a seen caller                            | 1/2 to 7/8: the less it sends, the more |
 //! | From a verified one, within 3/4 of the rate   | 1                                       |
 
 use super::context::{Datapath, PacketCtx};
@@ -22,16 +23,17 @@ use crate::rules::Rule;
 const TOP_LEVEL: u64 = 12;
 
 #[inline(always)]
-fn depth(rule: &Rule, level: u64) -> Ticks {
-    Ticks(rule.gcra.capacity().0 / 32 * (16 + level))
+fn depth(rule: &Rule, rank: Rank, level: u64) -> Ticks {
+    let parts = if rank == Rank::New { 12 } else { 16 + level };
+    Ticks(rule.gcra.capacity().0 / 32 * parts)
 }
 
 /// How far past empty a caller of this rank may take the rule's bucket, if it sends little.
 pub fn greatest_overdraft(rule: &Rule, rank: Option<Rank>) -> Ticks {
     match rank.filter(|_| rule.has(Rule::SHARED)) {
         None => Ticks(0),
-        Some(Rank::Seen) => depth(rule, TOP_LEVEL),
         Some(Rank::Verified) => rule.gcra.capacity(),
+        Some(rank) => depth(rule, rank, TOP_LEVEL),
     }
 }
 
@@ -60,7 +62,7 @@ impl<D: Datapath, F: Frame + ?Sized> PacketCtx<'_, D, F> {
             };
         };
         let level = self.level(rule, caller);
-        lacking <= depth(rule, level)
+        lacking <= depth(rule, rank, level)
             || (rank == Rank::Verified && lacking <= capacity && self.has_priority(rule, level))
     }
 

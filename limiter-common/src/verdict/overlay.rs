@@ -60,7 +60,7 @@ impl<'a, D: Datapath, F: Frame + ?Sized> PacketCtx<'a, D, F> {
             let caller = known::key(datapath, packet.family, packet.source);
             match known::rank(datapath, caller, self.coarse_now()) {
                 Some(Rank::Verified) => return verdict.by(Refuser::NONE).exempt(),
-                Some(Rank::Seen) => {
+                Some(Rank::New | Rank::Seen) => {
                     has_token = rule.has(Rule::SHARED) && self.overdraws(rule, self.shortfall(rule))
                 }
                 None => {}

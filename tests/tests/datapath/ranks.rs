@@ -123,7 +123,7 @@ fn forged_sources_that_crept_in_beforehand_yield_to_verified_and_to_lighter_call
 }
 
 #[test]
-fn a_flood_that_starts_below_the_total_does_not_become_known() {
+fn a_flood_that_starts_below_the_total_yields_to_earlier_players() {
     let mut host = host();
     let mut players = Crowd::new(0, 10, 64.0);
     play(&mut host, 8, &mut [&mut players]);
@@ -135,10 +135,10 @@ fn a_flood_that_starts_below_the_total_does_not_become_known() {
 }
 
 #[test]
-fn a_crowd_of_real_newcomers_becomes_known_in_the_end() {
-    for (callers, seconds) in [(400, 8), (800, 700)] {
+fn a_crowd_of_newcomers_goes_before_strangers_and_in_the_end_before_later_crowds() {
+    for (seconds, forged_callers) in [(8, 200_000), (700, 2000)] {
         let mut host = host();
-        let mut players = Crowd::new(0, callers, 2.0);
+        let mut players = Crowd::new(0, 800, 2.0);
         for _ in 0..seconds {
             host.now += Duration::from_secs(1);
             for [request, answer] in &players.frames {
@@ -146,8 +146,10 @@ fn a_crowd_of_real_newcomers_becomes_known_in_the_end() {
                 host.simulator.egress(answer, host.now);
             }
         }
-        let mut forged = Crowd::new(1000, 50_000, 0.4);
-        play(&mut host, 4, &mut [&mut players, &mut forged]);
+        let mut forged = Crowd::new(1000, forged_callers, 3000.0 / f64::from(forged_callers));
+        play(&mut host, 8, &mut [&mut players, &mut forged]);
+        forged.rate *= 5.0;
+        play(&mut host, 3, &mut [&mut players, &mut forged]);
         players.assert_keeps_99_percent();
     }
 }
