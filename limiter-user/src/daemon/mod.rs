@@ -67,7 +67,18 @@ pub struct Options {
     drain_apart: bool,
 }
 
+/// glibc raises its threshold for mapping a block each time that it frees a mapped one. The tables of
+/// later reloads and attacks would then fragment the heap. Setting the threshold keeps it fixed.
+fn keep_mapping_large_blocks() {
+    // SAFETY: it takes only numbers, and no other thread has been started.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 * 1024);
+    }
+}
+
 pub fn run(paths: &Paths, options: Options) -> Result<()> {
+    keep_mapping_large_blocks();
     start_logging();
     let folder = StateDir::new(&paths.state_dir);
     let lock = DaemonLock::acquire(&folder)?;
