@@ -150,26 +150,33 @@ impl Redis {
         }
     }
 
+    /// This host has refused the request, which a store that had only stalled would charge late.
+    fn refund_unanswered(&self, claims: &[Claim]) {
+        let charged_at = self.local.clock.now().utc_nanos / 1000;
+        for claim in claims {
+            let rule = self.local.rules[claim.rule].spec();
+            if (rule.is_settled() || self.is_kept(claim))
+                && claim.cost.0 <= rule.algorithm.at_once()
+            {
+                self.shared.backlog.note_unanswered(claim.cost);
+                self.send_or_keep(StoreOp::Refund { charged_at }, *claim);
+            }
+        }
+    }
+
     /// Follows `on_failure`. What the store `was_asked` for may have reached it, so is not kept.
     fn fall_back(&self, claims: &mut [Claim], was_asked: bool) -> Result<Receipt<'_>, Unavailable> {
         self.shared.failed.fetch_add(1, Relaxed);
         let Some(fallback) = &self.fallback else {
-            // The request gets a 503, and a store that had only stalled would charge it late.
-            let is_refused = was_asked && claims.iter().any(|it| it.enforced);
-            let charged = Receipt::local(&self.local.rules, self.local.clock.now()).time();
-            let may_fit =
-                |it: &&Claim| it.cost.0 <= self.local.rules[it.rule].spec().algorithm.at_once();
-            for claim in claims
-                .iter()
-                .filter(|it| is_refused && self.is_kept(it))
-                .filter(may_fit)
-            {
-                self.shared.backlog.note_unanswered(claim.cost);
-                self.adjust(claim, -(claim.cost.0 as i64), charged);
+            if was_asked && claims.iter().any(|it| it.enforced) {
+                self.refund_unanswered(claims);
             }
             return Err(Unavailable);
         };
         let mut receipt = fallback.run(memory::charge, claims);
+        if was_asked && claims.iter().any(|it| it.verdict == Verdict::Refused) {
+            self.refund_unanswered(claims);
+        }
         for claim in claims
             .iter()
             .filter(|it| it.verdict == Verdict::Admitted && self.is_kept(it))

@@ -241,24 +241,40 @@ fn a_charge_that_a_stalled_store_makes_late_is_still_refunded() {
 
 #[test]
 fn a_request_that_is_refused_for_a_stall_costs_nothing() {
-    let Some(redis) = Redis::start("") else {
-        return;
-    };
-    let store = store(&redis.url(), "deadline = '1s', on_failure = 'refuse'");
-    let rig = Rig::new(Way::Layer, &(store + &budget("fixed-window", "")));
-    let status = || {
-        block_on(exchange(&rig.limiter, 200, HeaderMap::new(), None))
-            .0
-            .status()
-    };
-    until_in_use(&rig);
-    assert_eq!(status(), 200);
-    redis.signal("STOP");
-    assert_eq!(status(), 503);
-    redis.signal("CONT");
-    until_in_use(&rig);
-    block_on(rig.limiter.flush());
-    assert_eq!(used_now(&rig.limiter), 10);
+    let sign_in = "http = [{ name = 'r', rate = '1/h', burst = 12, count_status = [200], costs = { '/*' = 3 } }]";
+    for (on_failure, rules, statuses, charged) in [
+        ("'refuse'", &*budget("fixed-window", ""), [503, 503], 0),
+        ("'refuse'", sign_in, [503, 503], 0),
+        ("'divide', boxes = 4", sign_in, [200, 429], 3),
+    ] {
+        let Some(redis) = Redis::start("") else {
+            return;
+        };
+        let keys = format!("deadline = '2s', on_failure = {on_failure}");
+        let rig = Rig::new(Way::Layer, &(store(&redis.url(), &keys) + rules));
+        let status = || {
+            block_on(exchange(&rig.limiter, 200, HeaderMap::new(), None))
+                .0
+                .status()
+        };
+        until_in_use(&rig);
+        assert_eq!(status(), 200);
+        let before = used_now(&rig.limiter);
+        redis.signal("STOP");
+        let both =
+            std::thread::scope(|it| [it.spawn(status), it.spawn(status)].map(|it| it.join()));
+        let mut both = both.map(|it| it.unwrap().as_u16());
+        both.sort_unstable();
+        assert_eq!(both, statuses);
+        redis.signal("CONT");
+        until_in_use(&rig);
+        block_on(rig.limiter.flush());
+        assert_eq!(
+            used_now(&rig.limiter),
+            before + charged,
+            "{on_failure}, {rules}"
+        );
+    }
 }
 
 #[test]
