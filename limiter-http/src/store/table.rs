@@ -27,12 +27,14 @@ pub struct Snapshot {
     pub origin: String,
     /// Changes with each edit.
     pub stamp: String,
-    /// `None` if the stamp is the one that was known.
-    pub rows: Option<BTreeMap<String, String>>,
+    /// Whether `rows` is the whole table. Otherwise it has those that changed since the known stamp,
+    /// and a removed one is empty.
+    pub is_whole: bool,
+    pub rows: BTreeMap<String, String>,
 }
 
 impl Store {
-    /// Makes the edits as one step, and reads the table if it has changed. This blocks.
+    /// Makes the edits as one step, and reads what has changed. Keys hold no line break. This blocks.
     pub fn edit_table(
         &self,
         name: &str,
@@ -57,11 +59,12 @@ impl Store {
                 ),
             )
         });
-        let (origin, stamp, mut rows): (String, String, BTreeMap<String, String>) =
+        let (origin, stamp, is_whole, mut rows): (_, _, _, BTreeMap<String, String>) =
             replied.recv().unwrap_or(Err(Unavailable))?;
         rows.retain(|key, _| !key.starts_with('#'));
         Ok(Snapshot {
-            rows: (stamp != known).then_some(rows),
+            is_whole,
+            rows,
             origin,
             stamp,
         })

@@ -45,6 +45,7 @@ pub fn start(paths: &Paths) -> Result<watch::Receiver<Option<String>>> {
         policy: None,
         store: None,
         here: Rows::new(),
+        is_agreed: false,
         stamp: String::new(),
     };
     let (report, fault) = watch::channel(None);
@@ -67,6 +68,8 @@ struct Sharing {
     policy: Option<PolicyId>,
     store: Option<Store>,
     here: Rows,
+    /// Whether `here` has been found equal to `agreed` since it was read.
+    is_agreed: bool,
     /// The table's, while `agreed` is what it holds.
     stamp: String,
 }
@@ -85,21 +88,30 @@ impl Sharing {
                 anyhow::anyhow!("the store is unavailable: {cause}")
             })
         };
-        let mut table = edit(&self.stamp, &edits(&self.agreed.rows, &self.here))?;
+        let own = match self.is_agreed {
+            true => Vec::new(),
+            false => edits(&self.agreed.rows, &self.here),
+        };
+        self.is_agreed = own.is_empty();
+        let mut table = edit(&self.stamp, &own)?;
         if table.origin != self.agreed.origin {
             // It is new to this box, or has lost its data. Either way nobody removed anything.
-            let theirs = table.rows.take().unwrap_or_default();
             let mut missing = self.here.clone();
-            missing.retain(|key, _| !theirs.contains_key(key));
+            missing.retain(|key, _| !table.rows.contains_key(key));
             table = edit("", &edits(&Rows::new(), &missing))?;
         }
-        let Some(there) = table.rows else {
+        if table.stamp == self.stamp {
             return Ok(());
-        };
+        }
+        let mut there = table.rows;
+        if !table.is_whole {
+            let mut changes = std::mem::replace(&mut there, std::mem::take(&mut self.agreed.rows));
+            there.append(&mut changes);
+        }
         // If the rest fails, this box's own edits must not be sent again over newer ones.
         (self.agreed.origin, self.agreed.rows) = (table.origin, self.here.clone());
         self.stamp.clear();
-        // A row from a newer release, which this one cannot read, is left to those that can.
+        // A removed row is empty. One from a newer release is left to those that can read it.
         let entries = there
             .iter()
             .filter_map(|(key, row)| Some((key, serde_json::from_str(row).ok()?)));
@@ -138,6 +150,7 @@ impl Sharing {
         if stamp == self.read {
             return Ok(());
         }
+        self.is_agreed = false;
         let state = match self.store {
             Some(_) => self.folder.read()?,
             None => self.folder.read_recent()?,

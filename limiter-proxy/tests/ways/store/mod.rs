@@ -5,6 +5,7 @@ mod availability;
 mod cluster;
 mod eviction;
 mod sharing;
+mod table;
 
 use std::convert::Infallible;
 
