@@ -10,7 +10,7 @@ use limiter_policy::http::normal;
 use memchr::{memchr, memrchr};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode, percent_encode};
 
-use super::keys::{KeyFault, Token, Tokens, Verifier, each_query_value};
+use super::keys::{Field, FieldValues, KeyFault, Token, Tokens, Verifier, each_query_value};
 use super::patterns::Patterns;
 use crate::RequestView;
 
@@ -33,9 +33,16 @@ pub(crate) struct Subject<'r, R> {
     overrides: OnceCell<Vec<Cow<'r, [u8]>>>,
     verifier: Option<&'r Verifier>,
     /// Boxed, so that a request without any has little to drop.
-    tokens: OnceCell<Box<Tokens>>,
+    keys: OnceCell<Box<Keys>>,
     /// The whole path, if this reading took it apart at a script's name.
     whole_path: Option<&'r [u8]>,
+}
+
+/// The keys that are costly to read, and that several rules may share.
+#[derive(Default)]
+struct Keys {
+    tokens: OnceCell<Tokens>,
+    first_field: OnceCell<(Arc<Field>, FieldValues)>,
 }
 
 struct Path<'r> {
@@ -61,7 +68,7 @@ impl<'r, R: RequestView> Subject<'r, R> {
             host: OnceCell::new(),
             overrides: OnceCell::new(),
             verifier,
-            tokens: OnceCell::new(),
+            keys: OnceCell::new(),
             whole_path: None,
         }
     }
@@ -96,10 +103,18 @@ impl<'r, R: RequestView> Subject<'r, R> {
         let Some(verifier) = self.verifier else {
             return Ok(&[]);
         };
-        let tokens = self
-            .tokens
-            .get_or_init(|| verifier.tokens(self.request).into());
+        let tokens = &self.keys.get_or_init(Box::default).tokens;
+        let tokens = tokens.get_or_init(|| verifier.tokens(self.request));
         tokens.as_deref().map_err(|&fault| fault)
+    }
+
+    /// [`Field::values`]. The rules of one form mostly count by the same field, which is read once.
+    pub fn values(&self, field: &Arc<Field>) -> Result<Cow<'_, [Vec<u8>]>, KeyFault> {
+        let first = &self.keys.get_or_init(Box::default).first_field;
+        match first.get_or_init(|| (field.clone(), field.values(self.request))) {
+            (first, values) if first == field => values.as_deref().map(Cow::from).map_err(|&it| it),
+            _ => field.values(self.request).map(Cow::from),
+        }
     }
 
     /// Whether `holds` of the request's method, or of one that it asks to be taken for.

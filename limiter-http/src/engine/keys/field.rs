@@ -14,7 +14,11 @@ use crate::RequestView;
 /// For all of a field's values together. It bounds the work of folding them.
 const MAX_VALUE_BYTES: usize = 4096;
 
-pub(super) struct Field {
+/// Each value that the application might read.
+pub(crate) type FieldValues = Result<Vec<Vec<u8>>, KeyFault>;
+
+#[derive(PartialEq)]
+pub(crate) struct Field {
     /// The names that lead to it in JSON.
     path: Vec<Name>,
     /// All of them in one, as in a form's `user[email]`.
@@ -23,6 +27,7 @@ pub(super) struct Field {
 }
 
 /// A name without its case and its separators, which frameworks ignore or rewrite.
+#[derive(PartialEq)]
 pub(super) struct Name {
     pub text: String,
     letters: Vec<char>,
@@ -56,8 +61,7 @@ impl Field {
         }
     }
 
-    /// Each value that the application might read.
-    pub fn values(&self, request: &impl RequestView) -> Result<Vec<Vec<u8>>, KeyFault> {
+    pub fn values(&self, request: &impl RequestView) -> FieldValues {
         let (body, target, mut values) = (request.body()?, request.target(), Values::default());
         if !body.is_empty() {
             self.read_body(&content_type(request)?, body, &mut values)?;

@@ -13,6 +13,7 @@ mod reader;
 
 use callers::ClaimBuilder;
 pub use fault::KeyFault;
+pub(super) use field::{Field, FieldValues};
 use filter::KeyFilter;
 pub(super) use filter::ValueFilter;
 pub(crate) use jwt::{Rejection, Token, Tokens, Verifier};

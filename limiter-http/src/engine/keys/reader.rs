@@ -1,6 +1,7 @@
 //! Reads one source of keys, whatever its kind.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use limiter_policy::http::{KeyOptions, KeySource, fold};
 
@@ -16,7 +17,7 @@ pub(super) struct KeyReader {
 
 pub(super) enum Source {
     Head(KeyLocation),
-    Body { field: Field, max_bytes: u64 },
+    Body { field: Arc<Field>, max_bytes: u64 },
     Claim(String),
     Path,
     Host,
@@ -25,7 +26,7 @@ pub(super) enum Source {
 impl KeyReader {
     pub fn new(source: &KeySource, options: KeyOptions) -> Self {
         let body = |field| Source::Body {
-            field,
+            field: Arc::new(field),
             max_bytes: options.max_body,
         };
         Self {
@@ -55,7 +56,7 @@ impl KeyReader {
                 if request.body()?.len() as u64 > *max_bytes {
                     return Err(KeyFault::TooLarge);
                 }
-                field.values(request)?.iter().for_each(|it| visit(it));
+                subject.values(field)?.iter().for_each(|it| visit(it));
             }
             Source::Claim(name) => {
                 let tokens = subject.tokens()?.iter();
