@@ -25,16 +25,21 @@ impl<T: Zeroable> Pages<T> {
         let bytes = len.checked_mul(size_of::<T>());
         let bytes = bytes.ok_or(io::ErrorKind::OutOfMemory)?;
         let map = MmapOptions::new().len(bytes).map_anon()?;
-        #[cfg(target_os = "linux")]
-        if bytes > WANTS_HUGE_PAGES {
-            // A kernel without huge pages declines, and the table works all the same.
-            let _ = map.advise(memmap2::Advice::HugePage);
-        }
         Ok(Self {
             map: map.into(),
             len,
             items: PhantomData,
         })
+    }
+
+    /// For items that lie close together. One write makes a whole huge page resident.
+    pub fn prefer_huge_pages(self) -> Self {
+        #[cfg(target_os = "linux")]
+        if self.map.len() > WANTS_HUGE_PAGES {
+            // A kernel without huge pages declines, and the table works all the same.
+            let _ = self.map.advise(memmap2::Advice::HugePage);
+        }
+        self
     }
 }
 

@@ -61,9 +61,14 @@ impl<'a> Slot<'a> {
 impl Table {
     pub fn new(callers: u32, extra_words: usize) -> io::Result<Self> {
         let sets = Self::sets_for(callers);
+        let extra = Pages::new(sets * WAYS * extra_words)?;
         Ok(Self {
-            sets: Pages::new(sets)?,
-            extra: Pages::new(sets * WAYS * extra_words)?,
+            sets: Pages::new(sets)?.prefer_huge_pages(),
+            // Logs are so long that a few scattered callers would make all of them resident.
+            extra: match extra_words {
+                ..=8 => extra.prefer_huge_pages(),
+                _ => extra,
+            },
             extra_words,
         })
     }
