@@ -24,9 +24,9 @@ const FORGED: [&str; 4] = [
     "Forwarded: for=192.0.2.77",
 ];
 
-/// `policy` names an example. `quota_on_admitted` says whether the server can add the limiter's
+/// `policy` names an example. `headers_on_admitted` says whether the server can add the limiter's
 /// headers to a response.
-fn serves_and_limits(lab: &Lab, server: &mut Command, policy: &str, quota_on_admitted: bool) {
+fn serves_and_limits(lab: &Lab, server: &mut Command, policy: &str, headers_on_admitted: bool) {
     let app = App::serve(lab.host.listen(([127, 0, 0, 1], 3000)));
     let policy = fs::read_to_string(example(policy)).unwrap();
     lab.write(
@@ -124,7 +124,7 @@ fn serves_and_limits(lab: &Lab, server: &mut Command, policy: &str, quota_on_adm
         (&*unlimited.body, &*unlimited.header("ratelimit")),
         ("hello\n", "")
     );
-    if quota_on_admitted {
+    if headers_on_admitted {
         let quota = || ask(1, "POST /login", &[]).unwrap().header("ratelimit");
         eventually("an admitted guess shows its quota", || {
             quota().starts_with("\"sign-in\";r=")
@@ -138,13 +138,19 @@ fn serves_and_limits(lab: &Lab, server: &mut Command, policy: &str, quota_on_adm
     });
 
     let search = |cookie: &str| ask(3, "GET /search", &["Accept: text/html", cookie]).unwrap();
-    let mut pass = String::new();
+    let (mut pass, mut caching) = (String::new(), String::new());
     eventually("an admitted visitor is given a pass", || {
         let response = search("Cookie: theme=dark");
         pass = response.header("set-cookie");
+        caching = response.header("cache-control");
         pass.starts_with("limiter-pass=00")
-            && response.header("ratelimit").is_empty() != quota_on_admitted
+            && response.header("ratelimit").is_empty() != headers_on_admitted
     });
+    assert_eq!(
+        caching.contains("no-store"),
+        headers_on_admitted,
+        "{caching}"
+    );
     eventually("others are challenged", || {
         search("Cookie: theme=dark").body.contains("<script>")
     });
