@@ -35,6 +35,7 @@ pub struct Permit<'p> {
     pub(crate) pass: Option<HeaderValue>,
     /// `None` unless a rule that challenges has matched.
     pub(crate) challenges: Option<&'p Challenges>,
+    /// The `Set-Cookie` of a challenge's new pass, or of a refusal's mark.
     pub(crate) challenge_pass: Option<HeaderValue>,
     /// Its place in the load shedder.
     pub slot: Option<Slot>,
@@ -87,7 +88,12 @@ impl<'p> Permit<'p> {
                 let claim = self.decision.refusing()?;
                 let notices = &self.rules[claim.rule].notices;
                 let page = |it: &Challenges| it.page(&self.decision.claims, request, self.at());
-                match (self.challenges.and_then(page), claim.reading.wait) {
+                let challenge = self.challenges.and_then(page);
+                if let (Some(challenges), None) = (self.challenges, &challenge) {
+                    let mark = || challenges.mark(&self.decision.claims, request);
+                    self.challenge_pass = self.challenge_pass.take().or_else(mark);
+                }
+                match (challenge, claim.reading.wait) {
                     (Some(challenge), _) => challenge,
                     (None, Reading::NEVER) => match claim.fault {
                         Some(fault) => fault.response(format()),

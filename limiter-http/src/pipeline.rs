@@ -169,12 +169,21 @@ impl Pipeline {
         (permit.challenges, permit.in_flight) = (challenges, in_flight);
         let delay = admission::queue(&mut permit, deployment);
         self.record(request, &permit);
-        if let (Some(all), None) = (&self.challenges, challenges)
+        if let Some(all) = &self.challenges
             && answer.is_none()
+            && challenged.answer.is_none()
             && !permit.decision.listing.is_final()
             && !permit.decision.is_refused()
         {
-            permit.challenge_pass = all.pass_for_other_page(&self.engine, request, permit.at());
+            if challenges.is_none() {
+                permit.challenge_pass = all.pass_for_other_page(&self.engine, request, permit.at());
+            }
+            if let Some(mark) = all.mark_of_page(request)
+                && let Some(page) = Box::pin(all.answer_mark(mark, &mut permit, request)).await
+            {
+                permit.refund();
+                challenged.answer = Some(page.into());
+            }
         }
         let is_challenge_answer = challenged.answer.is_some();
         if let Some(answer) = answer.or(challenged.answer.map(|it| *it)) {

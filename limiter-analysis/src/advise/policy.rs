@@ -126,7 +126,7 @@ impl Rule {
             counts: "all page requests for these paths together".to_owned(),
             sizing,
             reason: format!(
-                "These paths are scraped from {}. Everyone else together sent up to {} in a minute, and the rule allows at least {} times that. Past it, browsers solve a challenge and scripts are refused. Add search engines and your own monitors under `except`.",
+                "These paths are scraped from {}. Everyone else together sent up to {} in a minute, and the rule allows at least {} times that. Past it, browsers solve a challenge and scripts are refused. If these paths are not pages, but your pages fetch them, a customer's fetches can be refused too, until the next page load brings the challenge. A page that is served from a cache in front of limiter brings none. Add search engines and your own monitors under `except`.",
                 counted(scrape.addresses, "address"),
                 counted(sizing.busiest_minute, "request"),
                 sizing.margin.rate,

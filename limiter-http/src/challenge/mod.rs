@@ -4,6 +4,7 @@
 //! A request with a pass is first charged to that pass's buckets in place of the rule's. If those
 //! refuse it, it is tried again as if it had none, so a pass never makes anyone worse off.
 
+mod mark;
 mod page;
 mod pressure;
 mod secret;
@@ -53,6 +54,7 @@ pub(crate) struct Challenges {
     /// The positions that have one.
     positions: Vec<usize>,
     cookie: KeyLocation,
+    mark_cookie: KeyLocation,
     secret: Arc<Secret>,
     /// Closes once the store has been asked for the key.
     syncing: Option<Arc<watch::Receiver<()>>>,
@@ -73,6 +75,14 @@ pub(crate) struct Outcome {
     pub pass: Option<HeaderValue>,
     /// A response in the application's place.
     pub answer: Option<Box<Response<Bytes>>>,
+}
+
+/// What becomes of a solution.
+enum Redeemed {
+    Pass(Token),
+    /// Its address or subnet has earned too many passes, as this claim says.
+    Limited(Claim),
+    Spent,
 }
 
 fn millis(at: Moment) -> u64 {
@@ -141,6 +151,7 @@ impl Challenges {
             states,
             positions,
             cookie: KeyLocation::Cookie(Challenge::COOKIE.as_bytes().into()),
+            mark_cookie: KeyLocation::Cookie(mark::COOKIE.as_bytes().into()),
             secret: secret.clone(),
             #[cfg(not(feature = "redis"))]
             syncing: None,
@@ -226,25 +237,19 @@ impl Challenges {
             && state.is_current(&solution, now)
             && is_page_load(request)
         {
-            let mut earning = self.earning(state, &solution, request);
-            let receipt = backend.charge(&mut earning).get().await?;
-            let is_spent = |it: &Claim| {
-                it.rule == state.counter(Counter::Solution) && it.verdict == Verdict::Refused
-            };
-            if let Some(refused) = longest_refusal(&earning) {
-                limited = Some(*refused).filter(|_| !earning.iter().any(is_spent));
-            } else {
-                let pass = *token.insert(Token {
-                    kind: Kind::EarnedPass,
-                    issued: now,
-                    ..solution
-                });
-                outcome.pass = Some(self.set_cookie(pass, state, request));
-                // A gateway may drop the cookie from a response that admits, but never from a refusal.
-                if deployment == Deployment::ForwardAuth {
-                    claims.clear();
-                    outcome.answer = Some(self.respond(&first, &state.pages.solved, 1).into());
-                    return Ok(receipt);
+            match Box::pin(self.redeem(backend, state, solution, request, now)).await? {
+                Redeemed::Spent => {}
+                Redeemed::Limited(refused) => limited = Some(refused),
+                Redeemed::Pass(pass) => {
+                    token = Some(pass);
+                    outcome.pass = Some(self.set_cookie(pass, state, request));
+                    // A gateway may drop the cookie from a response that admits, but never from a refusal.
+                    if deployment == Deployment::ForwardAuth {
+                        claims.clear();
+                        let solved = self.respond(first.rule, &state.pages.solved, 1);
+                        outcome.answer = Some(solved.into());
+                        return backend.charge(claims).get().await;
+                    }
                 }
             }
         }
@@ -280,19 +285,38 @@ impl Challenges {
         Ok(receipt)
     }
 
-    /// What a solution is charged before it becomes a pass.
-    fn earning(&self, state: &RuleState, token: &Token, request: &impl RequestView) -> Vec<Claim> {
+    /// Charges a solution to the counters that limit how passes are earned.
+    async fn redeem(
+        &self,
+        backend: &dyn Backend,
+        state: &RuleState,
+        solution: Token,
+        request: &impl RequestView,
+        now: u64,
+    ) -> Result<Redeemed, Unavailable> {
         let claim = |counter| {
             let rule = state.counter(counter);
             let caller = match counter {
-                Counter::Solution => token.caller(),
+                Counter::Solution => solution.caller(),
                 _ => self.rules[rule].caller_at(request.client()),
             };
             Claim::new(rule, caller, Cost::ONE, true)
         };
-        [Counter::Solution, Counter::Address, Counter::Subnet]
-            .map(claim)
-            .into()
+        let counters = [Counter::Solution, Counter::Address, Counter::Subnet];
+        let mut earning = Vec::from(counters.map(claim));
+        backend.charge(&mut earning).get().await?;
+        let is_spent = |it: &Claim| {
+            it.rule == state.counter(Counter::Solution) && it.verdict == Verdict::Refused
+        };
+        Ok(match longest_refusal(&earning) {
+            Some(_) if earning.iter().any(is_spent) => Redeemed::Spent,
+            Some(refused) => Redeemed::Limited(*refused),
+            None => Redeemed::Pass(Token {
+                kind: Kind::EarnedPass,
+                issued: now,
+                ..solution
+            }),
+        })
     }
 
     /// Moves each challenging rule's claim to the token's buckets, and says whether any moved.
@@ -340,14 +364,22 @@ impl Challenges {
         if !is_page_load(request) || self.pending_sync().is_some() {
             return None;
         }
+        let rule = self.rules_of_site(engine, request).next()?;
+        self.free_pass(rule, &[], self.token(request), request, millis(at))
+    }
+
+    /// The rules that may challenge this caller somewhere on this host.
+    fn rules_of_site<'a>(
+        &'a self,
+        engine: &'a Engine,
+        request: &'a impl RequestView,
+    ) -> impl Iterator<Item = (usize, &'a RuleState)> {
         let subject = engine.subject(request);
-        let applies = |rule: &Rule| engine.enforces(rule) && rule.covers_site(&subject);
-        let &rule = self
-            .positions
-            .iter()
-            .find(|&&it| applies(&self.rules[it]))?;
-        let held = self.token(request);
-        self.free_pass((rule, self.state(rule)?), &[], held, request, millis(at))
+        self.positions.iter().filter_map(move |&position| {
+            let rule = &self.rules[position];
+            let applies = engine.enforces(rule) && rule.covers_site(&subject);
+            Some((position, self.state(position).filter(|_| applies)?))
+        })
     }
 
     /// A pass for an admitted visitor who has none, or one that is half over. One from during an
@@ -400,20 +432,30 @@ impl Challenges {
         at: Moment,
     ) -> Option<Response<Bytes>> {
         let ((claim, state), now) = (self.challenging(claims)?, millis(at));
-        let difficulty =
-            state.spec.difficulty + state.pressure.refused(&self.rules[claim.rule], now);
+        state.pressure.refused(&self.rules[claim.rule], now);
         is_page_load(request).then(|| {
             let seconds = whole_seconds(claim.reading.wait.to_duration()).max(1);
-            let mut response = self.respond(claim, &state.pages.challenge, seconds);
-            let challenge = Token::new(Kind::Challenge { difficulty }, now);
-            let cookie = self.set_cookie(challenge, state, request);
-            response.headers_mut().insert(SET_COOKIE, cookie);
-            response
+            self.challenge((claim.rule, state), seconds, request, now)
         })
     }
 
-    fn respond(&self, claim: &Claim, page: &Bytes, retry_after: u64) -> Response<Bytes> {
-        let status = self.rules[claim.rule].notices.over_limit.status;
+    fn challenge(
+        &self,
+        (rule, state): (usize, &RuleState),
+        retry_after: u64,
+        request: &impl RequestView,
+        now: u64,
+    ) -> Response<Bytes> {
+        let mut response = self.respond(rule, &state.pages.challenge, retry_after);
+        let difficulty = state.spec.difficulty + state.pressure.extra_bits();
+        let challenge = Token::new(Kind::Challenge { difficulty }, now);
+        let cookie = self.set_cookie(challenge, state, request);
+        response.headers_mut().insert(SET_COOKIE, cookie);
+        response
+    }
+
+    fn respond(&self, rule: usize, page: &Bytes, retry_after: u64) -> Response<Bytes> {
+        let status = self.rules[rule].notices.over_limit.status;
         respond(status, Format::Page, page.clone(), Some(retry_after.into()))
     }
 }

@@ -25,8 +25,13 @@ impl Pressure {
         (self.sampled_at.load(Relaxed).abs_diff(now) < CALM_MS).then(|| self.onset.load(Relaxed))
     }
 
-    /// Notes a refusal. Gives the bits to add to the difficulty: one for each fourfold overload.
-    pub fn refused(&self, rule: &Rule, now: u64) -> u8 {
+    /// The bits to add to the difficulty: one for each fourfold overload.
+    pub fn extra_bits(&self) -> u8 {
+        self.extra_bits.load(Relaxed)
+    }
+
+    /// Notes a refusal.
+    pub fn refused(&self, rule: &Rule, now: u64) {
         let last = self.sampled_at.load(Relaxed);
         let elapsed = last.abs_diff(now);
         if elapsed >= SAMPLE_MS
@@ -47,6 +52,5 @@ impl Pressure {
             }
             self.extra_bits.store(bits as u8, Relaxed);
         }
-        self.extra_bits.load(Relaxed)
     }
 }

@@ -34,12 +34,13 @@ fn is_challenge(response: &Message) -> bool {
 #[derive(Clone, Default)]
 struct Browser {
     cookie: String,
+    mark: String,
     from: &'static str,
 }
 
 impl Browser {
     fn load(&mut self, rig: &Rig) -> Message {
-        let cookie = format!("Cookie: theme=dark; {}", self.cookie);
+        let cookie = format!("Cookie: theme=dark; {}; {}", self.mark, self.cookie);
         let from = format!("X-Forwarded-For: {}", self.from);
         let headers = [HTML, &cookie, &from];
         let response = rig.ask("GET /", &headers[..2 + usize::from(!self.from.is_empty())]);
@@ -47,6 +48,19 @@ impl Browser {
             self.cookie = cookie.to_owned();
         }
         response
+    }
+
+    fn fetch(&mut self, rig: &Rig) -> u16 {
+        let response = rig.ask("POST /api", &[&format!("Cookie: {}", self.cookie)]);
+        if let Some((mark, _)) = response.header("set-cookie").split_once(';') {
+            assert!(mark.starts_with("limiter-refused="), "{mark}");
+            self.mark = mark.to_owned();
+        }
+        response.status()
+    }
+
+    fn fetch_until_refused(&mut self, rig: &Rig) -> usize {
+        (0..).take_while(|_| self.fetch(rig) == 200).count()
     }
 
     fn difficulty(&self) -> u32 {
@@ -105,10 +119,8 @@ fn only_a_page_load_past_the_limit_is_challenged() {
             ("POST /", &[HTML]),
         ] {
             let refusal = rig.ask(request, headers);
-            assert_eq!(
-                (refusal.status(), &*refusal.header("set-cookie")),
-                (429, "")
-            );
+            assert_eq!(refusal.status(), 429);
+            assert!(refusal.header("set-cookie").starts_with("limiter-refused="));
             assert!(refusal.body.contains("limit of 1 a day"), "{refusal:?}");
         }
     });
@@ -358,6 +370,69 @@ fn any_page_of_the_site_gives_the_pass_that_a_script_or_a_form_needs() {
         rig.advance_ms(5000);
         assert_eq!(rig.admits(9, "POST /api", &[SHOP]), 2);
         assert_eq!(rig.admits(9, "POST /api", &[SHOP, &cookie]), 3);
+    });
+}
+
+#[test]
+fn a_refused_fetch_brings_the_challenge_to_the_next_page_outside_the_rule() {
+    let once = "[[http]]\nname = 'pages'\nmethods = ['GET']\nrate = '1/d'\nburst = 3";
+    each_way(&slow(&format!("paths = ['/api']\n{once}")), |rig| {
+        let [mut without_pass, mut with_free_pass] = [(); 2].map(|()| Browser::default());
+        without_pass.fetch_until_refused(rig);
+        assert_eq!(with_free_pass.load(rig).status(), 200);
+        with_free_pass.fetch_until_refused(rig);
+        for mut browser in [without_pass, with_free_pass] {
+            browser.answer(rig, true);
+            // The challenge's own pages are not charged to the other rule.
+            assert_eq!(browser.redeem(rig).status(), 200);
+            assert!(browser.cookie.starts_with("limiter-pass=01"));
+            assert_eq!(browser.fetch_until_refused(rig), 3);
+        }
+    });
+}
+
+#[test]
+fn a_mark_challenges_once_and_only_in_an_overload_and_with_the_pass_that_was_refused() {
+    each_way(&slow("paths = ['/api']"), |rig| {
+        let mut browser = Browser::default();
+        browser.fetch_until_refused(rig);
+        let mut without_scripts = browser.clone();
+        assert!(is_challenge(&without_scripts.load(rig)));
+        rig.advance_ms(5000);
+        assert_eq!(without_scripts.load(rig).status(), 200);
+        rig.advance_ms(5000);
+        assert_eq!(browser.load(rig).status(), 200);
+        rig.advance_ms(5000);
+        Browser::default().fetch_until_refused(rig);
+        assert_eq!(browser.load(rig).status(), 200);
+        assert_eq!(browser.fetch(rig), 200);
+    });
+}
+
+#[test]
+fn a_mark_keeps_nobody_from_a_page_when_their_address_has_earned_too_many_passes() {
+    each_way(
+        &slow("paths = ['/api']\npasses_per_address = '1/h'"),
+        |rig| {
+            for pass in ["limiter-pass=01", "limiter-pass=00"] {
+                let mut browser = Browser::default();
+                browser.fetch_until_refused(rig);
+                browser.answer(rig, true);
+                assert_eq!(browser.redeem(rig).status(), 200);
+                assert!(browser.cookie.starts_with(pass), "{}", browser.cookie);
+            }
+        },
+    );
+}
+
+#[test]
+fn a_mark_leaves_a_free_pass_that_the_rule_admits_again() {
+    each_way(&slow("pass_rate = '1/s'").replace("1/d", "1/s"), |rig| {
+        let mut browser = Browser::default();
+        browser.load(rig);
+        browser.fetch_until_refused(rig);
+        rig.advance_ms(3000);
+        assert_eq!(browser.load(rig).status(), 200);
     });
 }
 
