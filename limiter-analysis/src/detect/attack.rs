@@ -60,6 +60,7 @@ pub enum NoRule {
     RealClients,
     VerifiedCallers,
     NoBaseline,
+    AwaitingHandshakes,
 }
 
 impl fmt::Display for NoRule {
@@ -69,6 +70,7 @@ impl fmt::Display for NoRule {
             Self::RealClients => "the senders behave like real clients, so this may be a flash crowd or a new service",
             Self::VerifiedCallers => "most of it comes from callers that have finished a handshake, whom automatic rules never refuse; `limiter top` shows who they are",
             Self::NoBaseline => "too little normal traffic has been seen to tell this from customers",
+            Self::AwaitingHandshakes => "it is too early to tell whether these SYNs are real clients'; if they are not, SYN cookies follow",
         })
     }
 }

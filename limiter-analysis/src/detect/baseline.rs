@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::record::Record;
+use super::record::{Record, distinct};
 
 const CAPACITY: usize = 16_384;
 /// So that no one second fills it.
@@ -11,6 +11,9 @@ const MOST_A_SECOND: f64 = 2048.0;
 const MEMORY: f64 = 7200.0;
 /// How far back a slow ramp is looked for, in seconds.
 const LONGEST_RAMP: f64 = 3600.0;
+/// A caller of its first seconds may have come long before, though it has no rank until the second
+/// of these ages.
+const FIRST_SECONDS: [f64; 2] = [2.5, 10.0];
 
 /// A reservoir of samples from calm times. It serializes to under a megabyte with postcard.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -92,8 +95,13 @@ impl Baseline {
             true => MOST_A_SECOND,
             false => share * CAPACITY as f64,
         };
+        let [first, ranked] = FIRST_SECONDS;
+        let young = self.records.iter().take_while(|_| self.age < ranked);
+        let early = young.filter(|(age, _)| f64::from(*age) <= first);
+        let early = distinct(early.map(|(_, record)| record.caller));
         for _ in 0..(self.due as usize).min(period.records.len()) {
-            let record = (period.records).swap_remove(random.usize(..period.records.len()));
+            let mut record = (period.records).swap_remove(random.usize(..period.records.len()));
+            record.is_newcomer &= self.age > first && early.binary_search(&record.caller).is_err();
             let entry = (self.age as f32, record);
             match self.records.len() < CAPACITY {
                 true => self.records.push(entry),

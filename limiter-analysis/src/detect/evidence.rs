@@ -4,7 +4,7 @@ use limiter_common::packet::Fragment;
 use limiter_common::traffic::Traffic;
 
 use super::induce::{commonest_bytes, constant_bits};
-use super::matcher::{Matcher, Test};
+use super::matcher::Test;
 use super::record::{Field, Observed, Record, by_frequency, distinct};
 
 /// The UDP services that are abused for reflection, and from whose ports no client sends.
@@ -19,6 +19,8 @@ const AMPLIFIERS: [(u16, &str); 30] = [
 ];
 /// Peers that use one port at both ends, as NTP's do, send less than this.
 const AMPLIFIED_LENGTH: u16 = 200;
+/// In packets a second.
+pub const FASTEST_CLIENT: f64 = 1000.0;
 const BARE_TCP_HEADER: u16 = 20;
 const SYN: u16 = 0x02;
 const RST: u16 = 0x04;
@@ -88,18 +90,9 @@ pub fn are_known(samples: &[&Observed]) -> bool {
 
 /// Whether flows recur, at a client's pace. A spoofed flood's never do.
 pub fn are_conversations(samples: &[&Observed], rate: f64) -> bool {
-    const FASTEST_CLIENT: f64 = 1000.0;
     let flows = by_frequency(samples.iter().map(|sample| sample.record.flow())).len();
     let repeats = samples.len() - flows;
     repeats * 200 >= samples.len() && rate <= FASTEST_CLIENT * flows as f64
-}
-
-/// Junk where the service has a protocol, or a new source for each packet and one TTL for all.
-pub fn is_crude(matcher: &Matcher, samples: &[&Observed]) -> bool {
-    let is_spoofed = distinct(samples.iter().map(|it| it.record.get(Field::Ttl))).len() == 1
-        && 10 * distinct(samples.iter().map(|it| it.source)).len() >= 9 * samples.len()
-        && !are_conversations(samples, 0.0);
-    is_spoofed || !matcher.except_payload.is_empty() && Payloads::of(samples) == Payloads::Junk
 }
 
 /// Whether most are from strangers, and either wrong in themselves or UDP with no protocol.

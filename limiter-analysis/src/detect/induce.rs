@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use limiter_common::packet::PAYLOAD_BYTES;
+use limiter_common::traffic::Traffic;
 
 use super::matcher::{Matcher, Pattern, Ranges, Test};
 use super::record::{Field, Observed, Record, by_frequency, distinct};
@@ -40,8 +41,11 @@ pub fn grow(
         for &field in fields {
             tests.extend(field_tests(field, &flood, &normal));
         }
-        tests.retain(|it| {
-            has_many_callers || !matches!(it, Test::NotIn(Field::SourcePort | Field::Ttl, _))
+        tests.retain(|it| match it {
+            Test::NotIn(Field::SourcePort | Field::Ttl, _) => has_many_callers,
+            // Handshakes are too rare for a sample to show all their lengths.
+            Test::NotIn(Field::Length, _) => matcher.kind.traffic() != Traffic::Udp,
+            _ => true,
         });
         if matcher.kind.has_ports() && fields.contains(&Field::Length) {
             tests.extend(payload_tests(&flood));

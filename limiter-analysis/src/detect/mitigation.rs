@@ -79,7 +79,13 @@ impl Mitigation {
     }
 
     /// Counts a step against the rules. True if one was withdrawn.
-    pub fn follow(&mut self, step: &Step, now: Duration, utc: Timestamp) -> bool {
+    pub fn follow(
+        &mut self,
+        step: &Step,
+        services: &Services,
+        now: Duration,
+        utc: Timestamp,
+    ) -> bool {
         for rule in &mut self.rules {
             let samples = step.counted.samples.iter();
             let matched = samples.filter(|it| rule.found.matcher.matches(it));
@@ -94,6 +100,11 @@ impl Mitigation {
         }
         let before = self.rules.len();
         while self.withdraw_idlest(HOLD, now, utc) {}
+        let covers_a_new_service =
+            |it: &Rule| it.found.is_for_closed_ports && services.are_exposed_to(&it.found.matcher);
+        while let Some(at) = self.rules.iter().position(covers_a_new_service) {
+            self.withdraw(at, utc);
+        }
         self.rules.len() < before
     }
 
@@ -102,10 +113,14 @@ impl Mitigation {
         let Some(at) = idlest.filter(|at| now >= self.rules[*at].last_flooded + idle) else {
             return false;
         };
+        self.withdraw(at, utc);
+        true
+    }
+
+    fn withdraw(&mut self, at: usize, utc: Timestamp) {
         if let Some(signature) = self.attack.signature(&self.rules.remove(at).name) {
             signature.end = Some(utc);
         }
-        true
     }
 
     /// Looks for signatures in what the rules do not match. True if it added one.
@@ -164,12 +179,12 @@ impl Mitigation {
             }
             .run()
         };
-        let drops = |found: &Vec<Found>| found.iter().any(|it| it.action == Action::Drop);
+        let is_narrow = |found: &Vec<Found>| found.iter().any(Found::spares_normal_traffic);
         let mut result = search(0.0);
-        if self.was_gradual && !result.as_ref().is_ok_and(drops) {
+        if self.was_gradual && !result.as_ref().is_ok_and(is_narrow) {
             let older = [0.5, 0.8, 0.95]
                 .into_iter()
-                .find_map(|share| search(share).ok().filter(drops));
+                .find_map(|share| search(share).ok().filter(is_narrow));
             result = older.map_or(result, Ok);
         }
         let before = self.rules_made;
@@ -207,7 +222,7 @@ impl Mitigation {
         self.rules_made += 1;
         let name = format!("auto-{}-{}", self.attack.id, self.rules_made);
         let usual = found.normal_share * baseline.rate();
-        let limit = if drops {
+        let limit = if found.spares_normal_traffic() {
             (2.0 * usual).ceil() as u64
         } else {
             0

@@ -92,14 +92,14 @@ impl Detector {
         self.floor = floor;
     }
 
-    /// The UDP ports on which the host listens. They matter only while it [`Self::is_surging`].
-    pub fn set_listeners(&mut self, ports: impl IntoIterator<Item = u16>) {
-        self.services.listeners = ports.into_iter().collect();
+    /// The UDP ports on which the host listens or answers.
+    pub fn set_open_ports(&mut self, ports: impl IntoIterator<Item = u16>) {
+        self.services.open_ports = ports.into_iter().collect();
     }
 
-    /// Whether the next step may search for signatures.
-    pub fn is_surging(&self) -> bool {
-        self.surging_steps + 1 >= SURGE_STEPS
+    /// Whether the next step may make a rule, or has some to check.
+    pub fn needs_open_ports(&self) -> bool {
+        self.surging_steps + 1 >= SURGE_STEPS || self.mitigation.is_some()
     }
 
     pub fn baseline(&self) -> &Baseline {
@@ -150,7 +150,7 @@ impl Detector {
         let mut has_changed = false;
         if let Some(mitigation) = &mut self.mitigation {
             mitigation.attack.count(&step.totals);
-            has_changed = mitigation.follow(&step, now, utc);
+            has_changed = mitigation.follow(&step, &self.services, now, utc);
         }
         if let Some(old) = self.window.push(step) {
             self.learn(old, now);

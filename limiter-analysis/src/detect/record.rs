@@ -73,6 +73,8 @@ pub struct Record {
     pub kind: Kind,
     pub is_ipv6: bool,
     pub caller: u32,
+    /// The caller had no rank yet, so this is one of its first packets.
+    pub is_newcomer: bool,
     /// By [`Field`].
     values: [u16; 9],
     pub payload: [u8; PAYLOAD_BYTES],
@@ -137,6 +139,7 @@ impl From<&Sample> for Observed {
                 kind,
                 is_ipv6: destination.is_ipv6(),
                 caller: FixedState::with_seed(0).hash_one(sample.source) as u32,
+                is_newcomer: sample.rank == 0,
                 values: [
                     port(sample.destination_port),
                     port(sample.source_port),
@@ -163,6 +166,11 @@ impl From<&Sample> for Observed {
 /// How many packets the samples stand for.
 pub fn packets<'a>(samples: impl IntoIterator<Item = &'a Observed>) -> f64 {
     samples.into_iter().map(|sample| sample.weight).sum()
+}
+
+/// How many different callers sent the records.
+pub fn callers<'a>(records: impl IntoIterator<Item = &'a Record>) -> usize {
+    distinct(records.into_iter().map(|record| record.caller)).len()
 }
 
 /// Each value and how often it occurs, the commonest first.

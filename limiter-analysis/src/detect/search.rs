@@ -3,29 +3,34 @@
 use std::collections::BTreeMap;
 
 use limiter_common::action::Action;
+use limiter_common::flows::known::Rank;
 use limiter_common::packet::{Fragment, PAYLOAD_BYTES};
 use limiter_common::traffic::Traffic;
 
 use super::attack::NoRule;
-use super::evidence::{Anomaly, Payloads, are_conversations, are_known, is_crude};
+use super::evidence::{Anomaly, FASTEST_CLIENT, Payloads, are_conversations, are_known};
 use super::induce::{
     NEARLY_ALL, grow, narrow_addresses, narrow_fields, narrow_payload, narrow_protocols,
     spare_ports, spare_sessions,
 };
 use super::matcher::{Matcher, Test};
-use super::record::{Field, Kind, Observed, Record, by_frequency, distinct, packets};
+use super::record::{Field, Kind, Observed, Record, by_frequency, callers, distinct, packets};
 use super::services::Services;
 
 /// The share of normal traffic that one signature may match.
 const MAX_NORMAL_SHARE: f64 = 0.0004;
+/// Signatures for less of a surge than this describe the rarer customers in a crowd.
+const MOST_OF_A_SURGE: f64 = 2.0 / 3.0;
 const MIN_SAMPLES: usize = 24;
 const MAX_SIGNATURES_A_GROUP: usize = 6;
 /// The baseline knows a service once it has seen this many of its callers.
 const FAMILIAR_CALLERS: usize = 30;
-/// With fewer callers but this many samples, it knows enough to tell a crude flood.
-const FAMILIAR_SAMPLES: usize = 100;
-/// With this many callers, it knows how their payloads start.
-const SOME_CALLERS: usize = 3;
+/// A UDP port with this many samples in the baseline is served, whether or not it is open here.
+const SERVED_SAMPLES: usize = 100;
+/// The share of a served UDP port's callers that a signature may match any packet of.
+const MAX_CALLER_SHARE: f64 = 0.01;
+/// With this many callers, the baseline shows how fast a service's clients send.
+const SOME_CALLERS: usize = 8;
 /// Seconds for real clients to finish their handshakes, and for the host to rank UDP callers.
 const HANDSHAKE_TIME: f64 = 0.15;
 const RANKING_TIME: f64 = 10.0;
@@ -57,6 +62,14 @@ pub struct Found {
     pub action: Action,
     pub rate: f64,
     pub normal_share: f64,
+    /// It is safe only while none of its UDP ports is served.
+    pub is_for_closed_ports: bool,
+}
+
+impl Found {
+    pub fn spares_normal_traffic(&self) -> bool {
+        self.normal_share <= MAX_NORMAL_SHARE
+    }
 }
 
 /// Samples that are searched together.
@@ -152,12 +165,16 @@ impl Search<'_> {
         }
         let normal = Vec::from_iter(self.normal_in(&scope));
         self.separate(group, &scope, samples, &normal, usual)
-            .or_else(|why| match is_syn {
-                true => self
-                    .cookies(scope, samples, usual)
-                    .map(|it| vec![it])
-                    .ok_or(why),
-                false => Err(why),
+            .or_else(|why| {
+                let found = match (group.kind.traffic(), group.port) {
+                    (Traffic::TcpSyn, _) if self.attack_seconds < HANDSHAKE_TIME => {
+                        return Err(NoRule::AwaitingHandshakes);
+                    }
+                    (Traffic::TcpSyn, _) => self.cookies(scope, samples, usual),
+                    (Traffic::Udp, Some(_)) => self.fast_senders(scope, samples, &normal, usual),
+                    _ => None,
+                };
+                found.map(|it| vec![it]).ok_or(why)
             })
     }
 
@@ -181,7 +198,8 @@ impl Search<'_> {
         usual: f64,
     ) -> Result<Vec<Found>, NoRule> {
         let is_syn = group.kind.traffic() == Traffic::TcpSyn;
-        let is_familiar = distinct(normal.iter().map(|it| it.caller)).len() >= FAMILIAR_CALLERS;
+        let is_plain_udp = group.kind.traffic() == Traffic::Udp && group.anomaly.is_none();
+        let is_familiar = callers(normal) >= FAMILIAR_CALLERS;
         if group.anomaly.is_none() && (self.normal_rate.is_none() || is_syn && !is_familiar) {
             return Err(NoRule::NoBaseline);
         }
@@ -223,10 +241,7 @@ impl Search<'_> {
             }
             narrow_protocols(&mut matcher, &flood);
             narrow_addresses(&mut matcher, &flood);
-            if group.kind.traffic() == Traffic::Udp
-                && group.anomaly.is_none()
-                && let Err(cause) = self.spare_services(&mut matcher, &flood, normal)
-            {
+            if is_plain_udp && let Err(cause) = self.spare_services(&mut matcher, &flood, normal) {
                 why = cause;
                 break;
             }
@@ -240,8 +255,7 @@ impl Search<'_> {
             if normal_share > MAX_NORMAL_SHARE || rate / self.rate < 20.0 * normal_share {
                 break;
             }
-            let is_known_service = group.port.is_some()
-                && (is_familiar || normal.len() >= FAMILIAR_SAMPLES && is_crude(&matcher, &flood));
+            let is_known_service = group.port.is_some() && is_familiar;
             // Customers keep joining during an attack, and earn no rank while it has rules.
             let are_bystanders = group.anomaly.is_none()
                 && are_conversations(&flood, rate)
@@ -255,14 +269,18 @@ impl Search<'_> {
             }
             rest.retain(|sample| !matcher.matches(sample));
             found.push(Found {
+                // Clients that the baseline lacks may send any SYN that is not wrong in itself.
+                action: match is_syn && group.anomaly.is_none() {
+                    true => Action::Challenge,
+                    false => Action::Drop,
+                },
+                is_for_closed_ports: is_plain_udp && !self.services.are_exposed_to(&matcher),
                 matcher,
-                action: Action::Drop,
                 rate,
                 normal_share,
             });
         }
-        // Signatures for a minor part of a surge describe the rarer customers in a crowd.
-        match found.iter().map(|it| it.rate).sum::<f64>() >= excess * 2.0 / 3.0 {
+        match found.iter().map(|it| it.rate).sum::<f64>() >= excess * MOST_OF_A_SURGE {
             true => Ok(found),
             false => Err(why),
         }
@@ -276,21 +294,31 @@ impl Search<'_> {
         normal: &[Record],
     ) -> Result<(), NoRule> {
         let ports = self.services.ports();
-        if !matcher.within.contains_key(&Field::Port) {
+        let Some(named) = matcher.within.get(&Field::Port) else {
             spare_ports(matcher, &ports);
             return Ok(());
-        }
-        if matcher.is_specific() || !ports.iter().any(|it| matcher.admits(Field::Port, *it)) {
+        };
+        if matcher.is_specific() {
             return Ok(());
         }
-        let is_junk = Payloads::of(flood) == Payloads::Junk;
-        let is_known = match distinct(normal.iter().map(|it| it.caller)).len() {
-            FAMILIAR_CALLERS.. => true,
-            SOME_CALLERS.. if is_junk && !matcher.except_payload.is_empty() => true,
-            _ => normal.len() >= FAMILIAR_SAMPLES,
-        };
-        if !is_known {
-            return Err(NoRule::NoBaseline);
+        for port in named.iter().flat_map(|&(low, high)| low..=high) {
+            let usual = Vec::from_iter(normal.iter().filter(|it| it.get(Field::Port) == port));
+            if !ports.contains(&port) && usual.len() < SERVED_SAMPLES {
+                continue;
+            }
+            // By caller, since a handshake is a tiny share of the packets and everyone needs it.
+            if callers(usual.iter().copied().filter(|it| it.is_newcomer)) < FAMILIAR_CALLERS {
+                return Err(NoRule::NoBaseline);
+            }
+            let matched = callers(
+                usual
+                    .iter()
+                    .copied()
+                    .filter(|it| matcher.matches_record(it)),
+            );
+            if matched as f64 > MAX_CALLER_SHARE * callers(usual) as f64 {
+                return Err(NoRule::LikeCustomers);
+            }
         }
         let sessions = |matcher: &Matcher| {
             Vec::from_iter(
@@ -301,10 +329,40 @@ impl Search<'_> {
         };
         spare_sessions(matcher, flood, &sessions(matcher));
         // QUIC's packets have no header that junk lacks, and its clients can connect again.
-        match is_junk || sessions(matcher).is_empty() {
+        match sessions(matcher).is_empty() || Payloads::of(flood) == Payloads::Junk {
             true => Ok(()),
             false => Err(NoRule::LikeCustomers),
         }
+    }
+
+    /// A few strangers that each outdo all of a port's customers together, and keep changing their
+    /// source port, as a tunnel or a stream does not.
+    fn fast_senders(
+        &self,
+        mut matcher: Matcher,
+        samples: &[&Observed],
+        normal: &[Record],
+        usual: f64,
+    ) -> Option<Found> {
+        let strangers = samples.iter().filter(|it| it.rank != Some(Rank::Seen));
+        let rate_a_sample = self.rate_of(samples) / samples.len() as f64;
+        let mut fast = by_frequency(strangers.map(|it| it.source));
+        fast.retain(|(_, count)| *count as f64 * rate_a_sample > usual.max(FASTEST_CLIENT));
+        let is_fast = |sample: &&Observed| fast.iter().any(|it| it.0 == sample.source);
+        let flood = Vec::from_iter(samples.iter().copied().filter(is_fast));
+        narrow_addresses(&mut matcher, &flood);
+        let rate = self.rate_of(&flood);
+        let is_flood = !matcher.from.is_empty()
+            && callers(normal) >= SOME_CALLERS
+            && 2 * distinct(flood.iter().map(|it| it.record.flow())).len() > flood.len()
+            && rate >= (self.rate_of(samples) - usual) * MOST_OF_A_SURGE;
+        is_flood.then_some(Found {
+            matcher,
+            action: Action::Drop,
+            rate,
+            normal_share: 0.0,
+            is_for_closed_ports: false,
+        })
     }
 
     /// Whether these are clients who each chose a source port. A list of those describes no flood.
@@ -368,7 +426,7 @@ impl Search<'_> {
             &[Field::SourcePort, Field::Ttl],
             true,
         );
-        distinct(normal.iter().map(|it| it.caller)).len() >= FAMILIAR_CALLERS
+        callers(&normal) >= FAMILIAR_CALLERS
             && !normal.iter().any(|it| matcher.matches_record(it))
             && 3 * samples.iter().filter(|it| matcher.matches(it)).count() >= 2 * samples.len()
     }
@@ -390,10 +448,7 @@ impl Search<'_> {
         });
         // Where handshakes are out of sight, SYNs that grew with everything else are a crowd's.
         let is_crowd = !self.sees_handshakes && rate < 4.0 * growth * usual;
-        if is_crowd
-            || self.attack_seconds < HANDSHAKE_TIME
-            || rate < (4.0 * usual).max(self.rate / 50.0)
-        {
+        if is_crowd || rate < (4.0 * usual).max(self.rate / 50.0) {
             return None;
         }
         let fields = matcher.kind.fields();
@@ -404,6 +459,7 @@ impl Search<'_> {
             normal_share: self.share_of(self.normal_in(&matcher).count()),
             rate: self.rate_of(&flood),
             action: Action::Challenge,
+            is_for_closed_ports: false,
             matcher,
         })
     }

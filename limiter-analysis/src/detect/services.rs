@@ -8,6 +8,7 @@ use limiter_common::packet::UDP;
 use limiter_common::traffic::Traffic;
 use limiter_common::verdict::samples::Sample;
 
+use super::matcher::Matcher;
 use super::record::{Field, Observed, Record, distinct};
 
 const MAX_SESSION_RECORDS: usize = 1024;
@@ -16,7 +17,7 @@ const SESSION_RECORDS_A_STEP: usize = 4;
 
 #[derive(Default)]
 pub struct Services {
-    pub listeners: BTreeSet<u16>,
+    pub open_ports: BTreeSet<u16>,
     /// Packets of sessions, as they would look from a new address. The newest are last.
     sessions: VecDeque<Record>,
     taken_in_step: usize,
@@ -47,9 +48,14 @@ impl Services {
         self.sessions.iter()
     }
 
+    /// Whether it covers a served port, and could describe customers there.
+    pub fn are_exposed_to(&self, matcher: &Matcher) -> bool {
+        !matcher.is_specific() && (self.ports().iter()).any(|it| matcher.admits(Field::Port, *it))
+    }
+
     /// In order.
     pub fn ports(&self) -> Vec<u16> {
         let of_sessions = self.sessions().map(|it| it.get(Field::Port));
-        distinct(of_sessions.chain(self.listeners.iter().copied()))
+        distinct(of_sessions.chain(self.open_ports.iter().copied()))
     }
 }

@@ -36,7 +36,7 @@ impl AutoMitigation {
 
     /// The UDP ports on which the host listens.
     pub fn set_listeners(&mut self, ports: impl IntoIterator<Item = u16>) {
-        self.detector.set_listeners(ports);
+        self.detector.set_open_ports(ports);
     }
 
     /// Call it before each arriving packet.

@@ -3,6 +3,7 @@
 
 mod customers;
 mod floods;
+mod newcomers;
 mod scenario;
 mod wire;
 
@@ -271,7 +272,7 @@ fn players_who_join_during_an_attack_get_no_rule() {
 }
 
 #[test]
-fn a_baseline_of_five_callers_tells_crude_floods_from_a_crowd() {
+fn a_baseline_of_five_callers_allows_only_specific_signatures() {
     let run = |times: f64, surge: &mut dyn FnMut(&mut Rng) -> Vec<Packet>| {
         let scenario = Scenario {
             customers: || Customers::few(5),
@@ -284,16 +285,11 @@ fn a_baseline_of_five_callers_tells_crude_floods_from_a_crowd() {
     };
     let mut crowd = Customers::new(3);
     assert_no_rule("a crowd", &run(20.0, &mut |_| crowd.act()));
-    let botnet = run(30.0, &mut |random| {
-        vec![one_of(random, 200).udp(customers::GAME, &bytes(random, &[], 100))]
+    assert_no_rule("junk", &run(30.0, &mut floods::game_junk));
+    let zeros = run(30.0, &mut |random| {
+        vec![spoofed(random).udp(customers::GAME, &[0; 100])]
     });
-    assert!(meets("a botnet", &botnet, 0.99, 0.001));
-    let tool = run(30.0, &mut |random| {
-        let mut packets = floods::dns_tool(random);
-        packets[0].ttl = 57;
-        packets
-    });
-    assert!(meets("one machine", &tool, 0.99, 0.001));
+    assert!(meets("zeros", &zeros, 0.99, 0.001));
 }
 
 #[test]
@@ -339,7 +335,7 @@ fn new_services_get_no_rule() {
 fn a_service_that_the_baseline_has_not_seen_is_never_blocked_whole() {
     let run = |flood: Flood| {
         let scenario = Scenario {
-            listeners: &[5000],
+            listeners: |_| &[5000],
             ..Scenario::SUDDEN
         };
         scenario.run(
@@ -397,14 +393,13 @@ fn rules_at_a_vpn(users: u8, start: &[u8], length: usize) -> String {
 #[test]
 fn a_vpn_s_new_and_roaming_users_get_no_rule() {
     assert_eq!(rules_at_a_vpn(10, b"\x01\0\0\0", 176), "");
-    for users in [10, 80] {
-        assert_eq!(rules_at_a_vpn(users, b"\x04\0\0\0", 156), "");
-        let rules = rules_at_a_vpn(users, b"", 156);
-        assert!(
-            rules.contains(r#"except_payload = ["0100", "0400"]"#),
-            "{rules}"
-        );
-    }
+    assert_eq!(rules_at_a_vpn(10, b"", 156), "");
+    assert_eq!(rules_at_a_vpn(80, b"\x04\0\0\0", 156), "");
+    let rules = rules_at_a_vpn(80, b"", 156);
+    assert!(
+        rules.contains(r#"except_payload = ["0100", "0400"]"#),
+        "{rules}"
+    );
 }
 
 #[test]

@@ -21,7 +21,8 @@ pub struct Scenario {
     pub calm_rate: f64,
     pub customers: fn() -> Customers,
     pub floor: u64,
-    pub listeners: &'static [u16],
+    /// The host's UDP ports at each time.
+    pub listeners: fn(f64) -> &'static [u16],
     pub seconds: f64,
     /// When packets count towards the result. Customers' do from the start.
     pub judged: Range<f64>,
@@ -69,7 +70,7 @@ impl Scenario {
         calm_rate: 1000.0,
         customers: || Customers::new(2),
         floor: 10_000,
-        listeners: &[],
+        listeners: |_| &[],
         seconds: 9.5,
         judged: 8.5..9.5,
     };
@@ -82,12 +83,12 @@ impl Scenario {
     ) -> Outcome {
         let mut simulator = Simulator::new(compile(&Policy::default(), &Lists::default()).unwrap());
         let mut auto = AutoMitigation::new(self.floor);
-        auto.set_listeners(self.listeners.iter().copied());
         let (mut random, mut customers) = (Rng::with_seed(1), (self.customers)());
         let (mut flood, mut calm, mut frames) = (Count::default(), Count::default(), Vec::new());
         let (mut due, mut has_begun) = ([0.0; 2], false);
         for tick in 0..(self.seconds / TICK) as u64 {
             let start = tick as f64 * TICK;
+            auto.set_listeners((self.listeners)(start).iter().copied());
             due[0] += self.calm_rate * TICK;
             due[1] += self.calm_rate * TICK * level(start);
             has_begun |= level(start) > 0.0;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use limiter_tests::SpoofedFlood::{self, NtpReflection, RandomBytesAtTheGame, Syn};
 use limiter_tests::http::{App, Connection, Daemon};
-use limiter_tests::{Lab, Outcome, Packet, Tcp, Visitors, eventually, installed};
+use limiter_tests::{Lab, Outcome, Packet, Tcp, V4, Visitors, eventually, installed};
 use serde_json::Value;
 
 use crate::support::assert_mentions;
@@ -293,6 +293,33 @@ fn host_only_a_standby_does_not_block_a_port_on_which_it_listens() {
     });
     assert_eq!(passed(&lab, RandomBytesAtTheGame), 500);
     drop(server);
-    let _local = listen("127.0.0.1");
+    let local = listen("127.0.0.1");
     wait_for_rule(&lab);
+    drop(local);
+    let _server = listen("::");
+    eventually("the rule is withdrawn", || {
+        passed(&lab, RandomBytesAtTheGame) == 500
+    });
+}
+
+#[test]
+fn host_only_a_port_that_answers_with_no_listener_is_not_blocked() {
+    let Some(lab) = Lab::new() else { return };
+    lab.write_policy(AUTO);
+    let _daemon = start(&lab);
+    wait_for_baseline(&lab);
+    // As a forwarded port does, it has answered and has no socket.
+    let (server, client) = (
+        lab.host.udp(V4.host_port(27015)),
+        lab.client.run(|| UdpSocket::bind("0.0.0.0:0").unwrap()),
+    );
+    client.send_to(b"join", V4.host_port(27015)).unwrap();
+    let (_, player) = server.recv_from(&mut [0]).unwrap();
+    server.send_to(b"welcome", player).unwrap();
+    drop(server);
+    let _flood = RandomBytesAtTheGame.start(&lab, RATE);
+    eventually("it says why there is no rule", || {
+        lab.json("status")["auto"]["attack"]["no_rule"] == "no-baseline"
+    });
+    assert_eq!(passed(&lab, RandomBytesAtTheGame), 500);
 }

@@ -16,7 +16,7 @@ use crate::attack_log::AttackLog;
 use crate::state::{PRIVATE, StagedFile};
 
 /// Part of the checksum, so that a baseline in another format is not read.
-const BASELINE_FORMAT: &str = "baseline 2";
+const BASELINE_FORMAT: &str = "baseline 3";
 
 /// A newer content replaces one that still waits.
 type Pending = Arc<Mutex<BTreeMap<PathBuf, Vec<u8>>>>;

@@ -4,6 +4,7 @@
 
 mod files;
 mod overlay;
+mod ports;
 pub mod webhook;
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -17,20 +18,18 @@ use limiter_analysis::attacks::{self, Capture};
 use limiter_analysis::detect::{Attack, Detector, Event, NoRule, STEP};
 use limiter_policy::{Auto, Mode};
 use overlay::Overlay;
+use ports::OpenPorts;
 use tokio::sync::watch;
 use webhook::Webhook;
 
 use crate::clock;
 use crate::control::AutoReport;
 use crate::kernel::{Pins, Samples};
-use crate::net::sockets;
 use crate::paths::Paths;
 use crate::state::{PolicyId, StateDir, StateWatch};
 
 /// How often to look for `[auto]` while there is none.
 const IDLE_STEP: Duration = Duration::from_millis(500);
-/// During a surge.
-const READ_LISTENERS_EVERY: Duration = Duration::from_secs(2);
 const SAVE_ATTACK_EVERY: Duration = Duration::from_secs(2);
 /// The baseline is saved whenever its age has doubled, within these bounds in seconds.
 const SAVE_BASELINE_AFTER: [f64; 2] = [2.0, 600.0];
@@ -104,7 +103,8 @@ struct Detection {
     samples: Samples,
     capture: Capture,
     attack_saved: Instant,
-    listeners_read: Option<Instant>,
+    /// Only while the detector needs them.
+    open_ports: Option<OpenPorts>,
     /// The baseline's age when it was last saved.
     baseline_saved: f64,
     /// What the log last said of the response to the attack.
@@ -206,12 +206,12 @@ impl Worker {
                 samples: Samples::since(&self.pins, Timestamp::now()),
                 capture: Capture::default(),
                 attack_saved: Instant::now(),
-                listeners_read: None,
+                open_ports: None,
                 logged: Vec::new(),
             }
         });
         detection.detector.set_floor(floor as f64);
-        let event = detection.advance();
+        let event = detection.advance(&self.pins);
         // The rules come first, and a failure to install them hides no attack.
         let installed = self.overlay.keep(&detection.detector.rules(), mode);
         let saved = detection.save(&self.files, event.as_ref());
@@ -274,7 +274,7 @@ impl Worker {
 }
 
 impl Detection {
-    fn advance(&mut self) -> Option<Event> {
+    fn advance(&mut self, pins: &Pins) -> Option<Event> {
         // Without the kernel's maps nothing is known, which must not be learned as silence.
         let samples = self.samples.take_raw()?;
         let utc = Timestamp::now();
@@ -285,11 +285,12 @@ impl Detection {
             .flat_map(|it| &it.signatures);
         let had_rules = signatures.into_iter().any(|it| it.end.is_none());
         samples.iter().for_each(|it| self.detector.observe(it));
-        let is_stale = (self.listeners_read).is_none_or(|at| at.elapsed() >= READ_LISTENERS_EVERY);
-        if is_stale && self.detector.is_surging() {
-            let listeners = sockets::udp().filter(|it| !it.has_peer && !it.is_loopback);
-            self.detector.set_listeners(listeners.map(|it| it.port));
-            self.listeners_read = Some(Instant::now());
+        if self.detector.needs_open_ports() {
+            let ports = self.open_ports.get_or_insert_with(|| OpenPorts::read(pins));
+            ports.refresh(pins, had_rules);
+            self.detector.set_open_ports(ports.all());
+        } else {
+            self.open_ports = None;
         }
         let event = self.detector.advance(clock::monotonic(), utc);
         if let Some(Event::Started(_)) = event {
