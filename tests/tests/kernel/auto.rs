@@ -1,14 +1,14 @@
 //! Automatic mitigation, live: `[auto]`, `limiter run` and `limiter attacks`.
 
 use std::fs;
-use std::net::UdpSocket;
+use std::net::{SocketAddr, UdpSocket};
 use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
 use limiter_tests::SpoofedFlood::{self, NtpReflection, RandomBytesAtTheGame, Syn};
 use limiter_tests::http::{App, Connection, Daemon};
-use limiter_tests::{Lab, Outcome, Packet, Tcp, V4, Visitors, eventually, installed};
+use limiter_tests::{Lab, Outcome, Packet, Tcp, Visitors, eventually, installed};
 use serde_json::Value;
 
 use crate::support::assert_mentions;
@@ -308,12 +308,13 @@ fn host_only_a_port_that_answers_with_no_listener_is_not_blocked() {
     lab.write_policy(AUTO);
     let _daemon = start(&lab);
     wait_for_baseline(&lab);
+    let game = SocketAddr::from(([192, 0, 2, 1], 27015));
     // As a forwarded port does, it has answered and has no socket.
     let (server, client) = (
-        lab.host.udp(V4.host_port(27015)),
+        lab.host.udp(game),
         lab.client.run(|| UdpSocket::bind("0.0.0.0:0").unwrap()),
     );
-    client.send_to(b"join", V4.host_port(27015)).unwrap();
+    client.send_to(b"join", game).unwrap();
     let (_, player) = server.recv_from(&mut [0]).unwrap();
     server.send_to(b"welcome", player).unwrap();
     drop(server);
