@@ -61,6 +61,7 @@ pub enum NoRule {
     VerifiedCallers,
     NoBaseline,
     AwaitingHandshakes,
+    FewSenders,
 }
 
 impl fmt::Display for NoRule {
@@ -70,6 +71,7 @@ impl fmt::Display for NoRule {
             Self::RealClients => "the senders behave like real clients, so this may be a flash crowd or a new service",
             Self::VerifiedCallers => "most of it comes from callers that have finished a handshake, whom automatic rules never refuse; `limiter top` shows who they are",
             Self::NoBaseline => "too little normal traffic has been seen to tell this from customers",
+            Self::FewSenders => "most of it comes from a few fast senders, and automatic rules name no sources; `limiter top` shows who they are",
             Self::AwaitingHandshakes => "it is too early to tell whether these SYNs are real clients'; if they are not, SYN cookies follow",
         })
     }

@@ -285,15 +285,6 @@ pub fn spare_ports(matcher: &mut Matcher, ports: &[u16]) {
     }
 }
 
-/// Names the flood's destinations, and its sources if they are few.
-pub fn narrow_addresses(matcher: &mut Matcher, flood: &[&Observed]) {
-    matcher.to = targets(flood);
-    let sources = distinct(flood.iter().map(|sample| sample.source));
-    if sources.len() <= MAX_ADDRESSES {
-        matcher.from = networks(sources);
-    }
-}
-
 /// The destinations that get a large part each, or else the network that holds them all.
 pub fn targets(samples: &[&Observed]) -> Vec<IpNet> {
     let counts = by_frequency(samples.iter().map(|sample| sample.destination));

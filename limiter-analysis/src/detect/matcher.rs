@@ -1,4 +1,6 @@
 //! A conjunction of tests on a packet, each of which a packet rule can express.
+//!
+//! None is on the source address, which the kernel does not look up for automatic rules.
 
 use std::collections::BTreeMap;
 
@@ -76,7 +78,6 @@ pub struct Matcher {
     pub is_ipv6: bool,
     /// Any, if empty.
     pub to: Vec<IpNet>,
-    pub from: Vec<IpNet>,
     pub within: BTreeMap<Field, Ranges>,
     pub outside: BTreeMap<Field, Ranges>,
     pub payload: Pattern,
@@ -94,7 +95,6 @@ impl Matcher {
             kind,
             is_ipv6,
             to: Vec::new(),
-            from: Vec::new(),
             within: BTreeMap::new(),
             outside,
             payload: Pattern::default(),
@@ -125,12 +125,10 @@ impl Matcher {
         self.within.get(&field).is_none_or(holds) && !self.outside.get(&field).is_some_and(holds)
     }
 
-    /// Whether it names what no service's customers all have: a few sources, one source port, or
-    /// all of the payload that is seen.
+    /// Whether it names what no service's customers all have: one source port, or all of
+    /// the payload that is seen.
     pub fn is_specific(&self) -> bool {
-        !self.from.is_empty()
-            || self.within.contains_key(&Field::SourcePort)
-            || self.payload.mask == [0xff; _]
+        self.within.contains_key(&Field::SourcePort) || self.payload.mask == [0xff; _]
     }
 
     /// Leaves the addresses aside: customers of one destination stand for those of any.
@@ -144,12 +142,8 @@ impl Matcher {
     }
 
     pub fn matches(&self, sample: &Observed) -> bool {
-        let holds = |nets: &[IpNet], address| {
-            nets.is_empty() || nets.iter().any(|net| net.contains(address))
-        };
         sample.record.is_ipv6 == self.is_ipv6
             && self.matches_record(&sample.record)
-            && holds(&self.to, &sample.destination)
-            && holds(&self.from, &sample.source)
+            && (self.to.is_empty() || self.to.iter().any(|it| it.contains(&sample.destination)))
     }
 }

@@ -99,9 +99,6 @@ impl Matcher {
             _ => format!("IP protocol {protocol}"),
         };
         let mut parts = vec![format!("{kind} to {}", series(addresses(&self.to), "or"))];
-        if !self.from.is_empty() {
-            parts.push(format!("from {}", series(addresses(&self.from), "or")));
-        }
         for (field, ranges, is_negated) in self.tests() {
             let not = if is_negated { " other than" } else { "" };
             let values = series(field.texts(ranges), "or");
@@ -137,7 +134,6 @@ impl Matcher {
             list("protocols", vec![self.kind.protocol.to_string()]);
         }
         list("to", literals(addresses(&self.to)));
-        list("from", literals(addresses(&self.from)));
         for (field, ranges, is_negated) in self.tests() {
             let except = if is_negated { "except_" } else { "" };
             let key = format!("{except}{}", field.names().0);
@@ -159,10 +155,8 @@ impl Matcher {
     pub fn tcpdump(&self) -> String {
         let layout = Layout::of(self);
         let mut terms = vec![layout.protocol()];
-        for (direction, nets) in [("dst", &self.to), ("src", &self.from)] {
-            if !nets.is_empty() {
-                terms.push(any(nets.iter().map(|net| format!("{direction} net {net}"))));
-            }
+        if !self.to.is_empty() {
+            terms.push(any(self.to.iter().map(|net| format!("dst net {net}"))));
         }
         if self.kind.has_ports() && self.kind.protocol == TCP {
             let is = if self.kind.traffic() == Traffic::TcpSyn {

@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 
 use limiter_common::action::Action;
-use limiter_common::flows::known::Rank;
 use limiter_common::packet::{Fragment, PAYLOAD_BYTES};
 use limiter_common::traffic::Traffic;
 
 use super::attack::NoRule;
 use super::evidence::{Anomaly, FASTEST_CLIENT, Payloads, are_conversations, are_known};
 use super::induce::{
-    NEARLY_ALL, grow, narrow_addresses, narrow_fields, narrow_payload, narrow_protocols,
-    spare_ports, spare_sessions,
+    NEARLY_ALL, grow, narrow_fields, narrow_payload, narrow_protocols, spare_ports, spare_sessions,
+    targets,
 };
 use super::matcher::{Matcher, Test};
 use super::record::{Field, Kind, Observed, Record, by_frequency, callers, distinct, packets};
@@ -29,8 +28,6 @@ const FAMILIAR_CALLERS: usize = 30;
 const SERVED_SAMPLES: usize = 100;
 /// The share of a served UDP port's callers that a signature may match any packet of.
 const MAX_CALLER_SHARE: f64 = 0.01;
-/// With this many callers, the baseline shows how fast a service's clients send.
-const SOME_CALLERS: usize = 8;
 /// Seconds for real clients to finish their handshakes, and for the host to rank UDP callers.
 const HANDSHAKE_TIME: f64 = 0.15;
 const RANKING_TIME: f64 = 10.0;
@@ -165,16 +162,17 @@ impl Search<'_> {
         }
         let normal = Vec::from_iter(self.normal_in(&scope));
         self.separate(group, &scope, samples, &normal, usual)
-            .or_else(|why| {
-                let found = match (group.kind.traffic(), group.port) {
-                    (Traffic::TcpSyn, _) if self.attack_seconds < HANDSHAKE_TIME => {
-                        return Err(NoRule::AwaitingHandshakes);
-                    }
-                    (Traffic::TcpSyn, _) => self.cookies(scope, samples, usual),
-                    (Traffic::Udp, Some(_)) => self.fast_senders(scope, samples, &normal, usual),
-                    _ => None,
-                };
-                found.map(|it| vec![it]).ok_or(why)
+            .or_else(|why| match why {
+                _ if is_syn && self.attack_seconds < HANDSHAKE_TIME => {
+                    Err(NoRule::AwaitingHandshakes)
+                }
+                _ if is_syn => (self.cookies(scope, samples, usual).map(|it| vec![it])).ok_or(why),
+                NoRule::LikeCustomers | NoRule::NoBaseline
+                    if self.has_few_senders(samples, usual) =>
+                {
+                    Err(NoRule::FewSenders)
+                }
+                _ => Err(why),
             })
     }
 
@@ -240,7 +238,7 @@ impl Search<'_> {
                 narrow_payload(&mut matcher, &flood, &training, bytes);
             }
             narrow_protocols(&mut matcher, &flood);
-            narrow_addresses(&mut matcher, &flood);
+            matcher.to = targets(&flood);
             if is_plain_udp && let Err(cause) = self.spare_services(&mut matcher, &flood, normal) {
                 why = cause;
                 break;
@@ -335,34 +333,12 @@ impl Search<'_> {
         }
     }
 
-    /// A few strangers that each outdo all of a port's customers together, and keep changing their
-    /// source port, as a tunnel or a stream does not.
-    fn fast_senders(
-        &self,
-        mut matcher: Matcher,
-        samples: &[&Observed],
-        normal: &[Record],
-        usual: f64,
-    ) -> Option<Found> {
-        let strangers = samples.iter().filter(|it| it.rank != Some(Rank::Seen));
-        let rate_a_sample = self.rate_of(samples) / samples.len() as f64;
-        let mut fast = by_frequency(strangers.map(|it| it.source));
-        fast.retain(|(_, count)| *count as f64 * rate_a_sample > usual.max(FASTEST_CLIENT));
-        let is_fast = |sample: &&Observed| fast.iter().any(|it| it.0 == sample.source);
-        let flood = Vec::from_iter(samples.iter().copied().filter(is_fast));
-        narrow_addresses(&mut matcher, &flood);
-        let rate = self.rate_of(&flood);
-        let is_flood = !matcher.from.is_empty()
-            && callers(normal) >= SOME_CALLERS
-            && 2 * distinct(flood.iter().map(|it| it.record.flow())).len() > flood.len()
-            && rate >= (self.rate_of(samples) - usual) * MOST_OF_A_SURGE;
-        is_flood.then_some(Found {
-            matcher,
-            action: Action::Drop,
-            rate,
-            normal_share: 0.0,
-            is_for_closed_ports: false,
-        })
+    /// Whether most of the surge is from senders that each go far beyond a client's pace.
+    fn has_few_senders(&self, samples: &[&Observed], usual: f64) -> bool {
+        let rate = self.rate_of(samples);
+        let senders = by_frequency(samples.iter().map(|it| it.source));
+        let rates = (senders.iter()).map(|it| rate * it.1 as f64 / samples.len() as f64);
+        rates.filter(|it| *it > FASTEST_CLIENT).sum::<f64>() >= (rate - usual) * MOST_OF_A_SURGE
     }
 
     /// Whether these are clients who each chose a source port. A list of those describes no flood.
@@ -454,7 +430,7 @@ impl Search<'_> {
         let fields = matcher.kind.fields();
         narrow_fields(&mut matcher, samples, fields, 0.9);
         let flood = Vec::from_iter(samples.iter().copied().filter(|it| matcher.matches(it)));
-        narrow_addresses(&mut matcher, &flood);
+        matcher.to = targets(&flood);
         Some(Found {
             normal_share: self.share_of(self.normal_in(&matcher).count()),
             rate: self.rate_of(&flood),

@@ -1,6 +1,7 @@
 //! Customers whom the baseline lacks must get in while a flood is refused.
 
 use fastrand::Rng;
+use limiter_analysis::detect::NoRule;
 
 use crate::customers::connection;
 use crate::floods::{one_of, spoofed};
@@ -105,7 +106,7 @@ fn a_rule_is_withdrawn_from_a_port_that_opens() {
 }
 
 #[test]
-fn one_fast_sender_that_imitates_players_is_refused_by_its_address() {
+fn one_fast_sender_that_imitates_players_gets_no_rule_and_that_reason() {
     let outcome = after(
         |random| player(random, 12, b""),
         |random| {
@@ -115,7 +116,23 @@ fn one_fast_sender_that_imitates_players_is_refused_by_its_address() {
             packet
         },
     );
-    assert!(meets("a booter", &outcome, 0.99, 0.001));
-    let signature = &outcome.attacks[0].signatures[0];
-    assert!(signature.words.contains("from 198.18.0.1"));
+    assert_no_rule("a booter", &outcome);
+    assert_eq!(outcome.attacks[0].no_rule, Some(NoRule::FewSenders));
+}
+
+#[test]
+fn one_sender_does_not_close_a_port_that_the_baseline_lacks() {
+    let scenario = Scenario {
+        listeners: |_| &[PORT],
+        ..Scenario::SUDDEN
+    };
+    let outcome = scenario.run(
+        |time| if time < 8.0 { 0.0 } else { 30.0 },
+        |_, random| {
+            let mut packet = junk(random);
+            packet.from = [198, 18, 0, 1].into();
+            vec![packet]
+        },
+    );
+    assert_no_rule("one sender", &outcome);
 }
