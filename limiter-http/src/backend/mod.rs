@@ -91,12 +91,10 @@ pub(crate) struct Receipt<'b> {
 /// Who has counted a charge.
 #[derive(Clone, Copy)]
 enum Place {
-    /// This host. With a store, that was asked and did not answer, so it may have counted too.
+    /// This host, which has no store or found it unavailable.
     Local,
     /// The store, at this time of its own, in microseconds.
     Store(u64),
-    /// This host, without asking the store, which was unavailable.
-    Unsent,
 }
 
 /// What an adjustment needs of a [`Receipt`], which it may outlive.

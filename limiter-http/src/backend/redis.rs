@@ -150,55 +150,26 @@ impl Redis {
         }
     }
 
-    /// This host has refused the request, which a store that had only stalled would charge late.
-    fn refund_unanswered(&self, claims: &[Claim]) {
-        let charged_at = self.local.clock.now().utc_nanos / 1000;
-        for claim in claims {
-            let rule = self.local.rules[claim.rule].spec();
-            if (rule.is_settled() || self.is_kept(claim))
-                && claim.cost.0 <= rule.algorithm.at_once()
-            {
-                self.shared.backlog.note_unanswered(claim.cost);
-                self.send_or_keep(StoreOp::Refund { charged_at }, *claim);
-            }
-        }
-    }
-
-    /// Follows `on_failure`. What the store `was_asked` for may have reached it, so is not kept.
-    fn fall_back(&self, claims: &mut [Claim], was_asked: bool) -> Result<Receipt<'_>, Unavailable> {
+    /// Follows `on_failure`.
+    fn fall_back(&self, claims: &mut [Claim]) -> Result<Receipt<'_>, Unavailable> {
         self.shared.failed.fetch_add(1, Relaxed);
-        let Some(fallback) = &self.fallback else {
-            if was_asked && claims.iter().any(|it| it.enforced) {
-                self.refund_unanswered(claims);
-            }
-            return Err(Unavailable);
-        };
-        let mut receipt = fallback.run(memory::charge, claims);
-        if was_asked && claims.iter().any(|it| it.verdict == Verdict::Refused) {
-            self.refund_unanswered(claims);
-        }
+        let receipt = (self.fallback.as_ref().ok_or(Unavailable)?).run(memory::charge, claims);
         for claim in claims
             .iter()
             .filter(|it| it.verdict == Verdict::Admitted && self.is_kept(it))
         {
-            match was_asked {
-                true => self.shared.backlog.note_unanswered(claim.cost),
-                false => self.send_or_keep(StoreOp::Debit, *claim),
-            }
-        }
-        if !was_asked {
-            receipt.place = Place::Unsent;
+            self.send_or_keep(StoreOp::Debit, *claim);
         }
         Ok(receipt)
     }
 
     async fn call(&self, claims: &mut Vec<Claim>, at: Moment) -> Result<Receipt<'_>, Unavailable> {
         if self.shared.store.client.is_down() {
-            return self.fall_back(claims, false);
+            return self.fall_back(claims);
         }
         let asked = self.asked(at);
         let Ok((read, time)) = self.batchers.send(StoreOp::Charge, claims.clone()).await else {
-            return self.fall_back(claims, true);
+            return self.fall_back(claims);
         };
         self.shared.decided.fetch_add(1, Relaxed);
         *claims = read;
@@ -270,7 +241,10 @@ impl Backend for Redis {
                 drop((self.batchers).send(StoreOp::Refund { charged_at }, vec![*claim]));
                 (self.shared.refusals).remove(self.stored[claim.rule].id, claim.caller);
             }
-            (Place::Unsent, false) => self.local.refund(claim, receipt),
+            (Place::Local, false) => self
+                .fallback
+                .iter()
+                .for_each(|it| it.refund(claim, receipt)),
             _ => self.adjust(claim, -(claim.cost.0 as i64), receipt.time()),
         }
         claim.set_verdict(false);
@@ -289,17 +263,14 @@ impl Backend for Redis {
             cost: Cost(by.unsigned_abs()),
             ..*claim
         };
-        let charged_at = charged.at.utc_nanos / 1000;
         let op = match charged.place {
             _ if by > 0 => StoreOp::Debit,
             Place::Store(charged_at) => StoreOp::Refund { charged_at },
-            Place::Unsent => {
+            Place::Local => {
                 claim.cost = self.shared.backlog.cancel(&self.batchers, &claim);
+                let charged_at = charged.at.utc_nanos / 1000;
                 StoreOp::Refund { charged_at }
             }
-            // A store that had only stalled makes the charge late. If it never does, the caller
-            // gains that charge, and no more.
-            Place::Local => StoreOp::Refund { charged_at },
         };
         self.send_or_keep(op, claim);
         (self.shared.refusals).remove(self.stored[claim.rule].id, claim.caller);

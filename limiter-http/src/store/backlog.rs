@@ -141,10 +141,6 @@ impl Backlog {
         unsent.amount = unsent.amount.saturating_add(claim.cost.0);
     }
 
-    pub fn note_unanswered(&self, cost: Cost) {
-        locked(&self.0).unanswered += cost.0;
-    }
-
     /// Takes the claim's cost off its caller's unsent debits. Gives the part that they did not cover.
     pub fn cancel(&self, batchers: &Batchers, claim: &Claim) -> Cost {
         let mut state = locked(&self.0);

@@ -141,25 +141,31 @@ impl StoreClient {
         call: &ScriptInvocation<'_>,
         deadline: Instant,
     ) -> Result<T, Unavailable> {
-        self.call_over(None, call, deadline).await
+        self.within(deadline, self.attempt(None, call)).await
     }
 
-    /// The same, over the caller's `own` connection to the session's server, if it has one.
-    pub(super) async fn call_over<T: FromRedisValue>(
+    /// The same with no deadline, over the caller's `own` connection to the session's server, if it
+    /// has one. `None` if there is no session.
+    pub(super) async fn attempt<T: FromRedisValue>(
         &self,
         own: Option<Connection>,
         call: &ScriptInvocation<'_>,
+    ) -> Option<RedisResult<T>> {
+        let mut connection = match own {
+            Some(own) => own,
+            None => self.first_session().await?.connection.clone(),
+        };
+        Some(connection.call(call).await)
+    }
+
+    /// Marks the store as unavailable if the attempt fails or is late.
+    pub(super) async fn within<T>(
+        &self,
         deadline: Instant,
+        attempt: impl Future<Output = Option<RedisResult<T>>>,
     ) -> Result<T, Unavailable> {
         let session = || self.session().as_ref().map(Arc::downgrade);
         let called = session();
-        let attempt = async {
-            let mut connection = match own {
-                Some(own) => own,
-                None => self.first_session().await?.connection.clone(),
-            };
-            Some(connection.call(call).await)
-        };
         let outcome = tokio::select! {
             biased;
             outcome = attempt => outcome.ok_or(Unavailable)?,

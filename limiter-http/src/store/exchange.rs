@@ -3,21 +3,32 @@
 //! On a Cluster one request's counters may lie in several shards. Those are charged in turn, and if
 //! one refuses, the earlier ones are refunded before the request is answered. The most widely shared
 //! counter comes last, so that a caller who is over its own limit never holds other callers' tokens.
+//!
+//! A charge that fails is the host's to count. So what the store has made of it, or makes late, is
+//! given back.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Buf;
-use futures_util::future::try_join_all;
+use futures_util::future::{FusedFuture, FutureExt, join_all};
+use redis::ScriptInvocation;
 use tokio::sync::oneshot;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::connection::Connection;
 use super::shards::{Shard, shard_of};
 use super::wire::{Batch, Fit, StoreOp, StoredRule};
-use super::{StoreClient, Unavailable};
+use super::{BACKGROUND_TIMEOUT, StoreClient, Unavailable};
 use crate::{Claim, Clock};
 
+/// How long a late answer is awaited, and then the store's return.
+const PATIENCE: Duration = Duration::from_secs(60);
+const UNANSWERED: u64 = u64::MAX;
+
+#[derive(Clone)]
 pub(super) struct Operation {
     pub op: StoreOp,
     pub claims: Vec<Claim>,
@@ -32,8 +43,17 @@ pub(super) struct Queued {
 
 impl Operation {
     pub fn new(op: StoreOp, claims: Vec<Claim>) -> Self {
-        let time = u64::MAX;
+        let time = UNANSWERED;
         Self { op, claims, time }
+    }
+
+    /// Gives back what the store has charged for this, but for the claims that are to `stand`.
+    fn refund(&self, stand: impl Fn(&Claim) -> bool) -> Option<Self> {
+        let (alone, charged_at) = (Fit::of(&self.claims), self.time);
+        let is_excess = |claim: &&Claim| alone.charges(claim) && !stand(claim);
+        let excess = Vec::from_iter(self.claims.iter().filter(is_excess).copied());
+        (matches!(self.op, StoreOp::Charge) && charged_at != UNANSWERED && !excess.is_empty())
+            .then(|| Self::new(StoreOp::Refund { charged_at }, excess))
     }
 }
 
@@ -44,6 +64,7 @@ impl Queued {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Exchange {
     pub client: Arc<StoreClient>,
     pub rules: Arc<[StoredRule]>,
@@ -70,35 +91,88 @@ impl Exchange {
                 (by_shard.entry(part.shard).or_default()).push(&mut part.operation);
             }
             let call = |(shard, operations)| self.call(own.clone(), &shards[shard], operations);
-            try_join_all(by_shard.into_iter().map(call)).await?;
+            join_all(by_shard.into_iter().map(call)).await;
+            for failed in open.extract_if(.., |split| split.has_failed()) {
+                for part in failed.parts.into_iter().filter(|_| failed.is_charging) {
+                    self.undo(&shards[part.shard], async { Some(vec![part.operation]) });
+                }
+            }
             (open.extract_if(.., |split| split.is_done())).for_each(Split::deliver);
         }
         Ok(())
     }
 
-    /// Gives each claim its reading.
     async fn call(
         &self,
         own: Option<Connection>,
         shard: &Shard,
         operations: Vec<&mut Operation>,
     ) -> Result<(), Unavailable> {
+        let (client, call) = (self.client.clone(), self.pack(shard, &operations));
+        let attempt = async move { client.attempt::<Vec<u8>>(own, &call).await };
+        let mut attempt = Box::pin(attempt.fuse());
+        let deadline = Instant::now() + self.client.settings.spec.deadline;
+        if let Ok(reply) = self.client.within(deadline, &mut attempt).await {
+            return read(&self.rules, &reply, operations);
+        }
+        if !attempt.is_terminated() {
+            let mut late = Vec::from_iter(operations.into_iter().map(|it| it.clone()));
+            let rules = self.rules.clone();
+            self.undo(shard, async move {
+                read(&rules, &attempt.await?.ok()?, &mut late).ok()?;
+                Some(late)
+            });
+        }
+        Err(Unavailable)
+    }
+
+    fn pack(
+        &self,
+        shard: &Shard,
+        operations: &[impl Borrow<Operation>],
+    ) -> ScriptInvocation<'static> {
         let mut batch = Batch::new(shard, &self.clock, operations.len());
-        for operation in &operations {
+        for operation in operations.iter().map(Borrow::borrow) {
             batch.push(operation.op, &operation.claims, &self.rules);
         }
-        let deadline = Instant::now() + self.client.settings.spec.deadline;
-        let reply: Vec<u8> = (self.client.call_over(own, &batch.into_call(), deadline)).await?;
-        let mut reply = &reply[..];
-        let now = reply.try_get_f64_le().map_err(|_| Unavailable)? as u64;
-        for operation in operations {
-            operation.time = now;
-            for claim in &mut operation.claims {
-                claim.reading = (self.rules[claim.rule].reading(&mut reply)).ok_or(Unavailable)?;
-            }
-        }
-        Ok(())
+        batch.into_call()
     }
+
+    /// Gives back the charges among these operations of one shard, in the background.
+    fn undo(
+        &self,
+        shard: &Shard,
+        operations: impl Future<Output = Option<Vec<Operation>>> + Send + 'static,
+    ) {
+        let (exchange, shard) = (self.clone(), shard.clone());
+        tokio::spawn(async move {
+            let made = timeout(PATIENCE, operations).await.ok()??;
+            let refunds = Vec::from_iter(made.iter().filter_map(|it| it.refund(|_| false)));
+            refunds.first()?;
+            timeout(PATIENCE, exchange.client.until_up()).await.ok()?;
+            let (call, deadline) = (
+                exchange.pack(&shard, &refunds),
+                Instant::now() + BACKGROUND_TIMEOUT,
+            );
+            exchange.client.call::<Vec<u8>>(&call, deadline).await.ok()
+        });
+    }
+}
+
+/// Gives each claim its reading.
+fn read<'o>(
+    rules: &[StoredRule],
+    mut reply: &[u8],
+    operations: impl IntoIterator<Item = &'o mut Operation>,
+) -> Result<(), Unavailable> {
+    let now = reply.try_get_f64_le().map_err(|_| Unavailable)? as u64;
+    for operation in operations {
+        for claim in &mut operation.claims {
+            claim.reading = rules[claim.rule].reading(&mut reply).ok_or(Unavailable)?;
+        }
+        operation.time = now;
+    }
+    Ok(())
 }
 
 /// Some of an operation's claims, all of one shard.
@@ -151,6 +225,10 @@ impl Split {
         &mut self.parts[from..self.sent]
     }
 
+    fn has_failed(&self) -> bool {
+        (self.parts[..self.sent].iter()).any(|it| it.operation.time == UNANSWERED)
+    }
+
     /// Takes in a round's answers. Once a charge's outcome is known, what is left is one more round.
     fn is_done(&mut self) -> bool {
         let (answered, unsent) = self.parts.split_at_mut(self.sent);
@@ -181,13 +259,9 @@ impl Split {
 impl Part {
     /// Gives back what this shard charged, and would not have if it had known the `outcome`.
     fn refund(&self, outcome: Fit) -> Option<Self> {
-        let Operation { claims, time, .. } = &self.operation;
-        let alone = Fit::of(claims);
-        let is_excess = |claim: &&Claim| alone.charges(claim) && !outcome.charges(claim);
-        let excess = Vec::from_iter(claims.iter().filter(is_excess).copied());
-        (!excess.is_empty()).then(|| Self {
+        Some(Self {
             shard: self.shard,
-            operation: Operation::new(StoreOp::Refund { charged_at: *time }, excess),
+            operation: self.operation.refund(|claim| outcome.charges(claim))?,
             positions: Vec::new(),
         })
     }

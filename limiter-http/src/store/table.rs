@@ -23,7 +23,7 @@ pub enum Edit {
 }
 
 pub struct Snapshot {
-    /// Changes when the store loses the table.
+    /// Changes when the store loses the table, or its latest edits.
     pub origin: String,
     /// Changes with each edit.
     pub stamp: String,

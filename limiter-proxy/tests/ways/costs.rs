@@ -15,7 +15,7 @@ use limiter_http::{Limiter, Origin, Settlement};
 use limiter_tests::{Outcome, Redis, eventually, installed};
 
 use crate::rig::{Rig, Way, block_on, each_way};
-use crate::store::{ALGORITHMS, PATIENT, each_kind, report, store, until_in_use};
+use crate::store::{ALGORITHMS, PATIENT, each_kind, report, status, store, until_in_use};
 
 const CLIENT: [u8; 4] = [127, 0, 0, 1];
 
@@ -242,10 +242,10 @@ fn a_charge_that_a_stalled_store_makes_late_is_still_refunded() {
 #[test]
 fn a_request_that_is_refused_for_a_stall_costs_nothing() {
     let sign_in = "http = [{ name = 'r', rate = '1/h', burst = 12, count_status = [200], costs = { '/*' = 3 } }]";
-    for (on_failure, rules, statuses, charged) in [
-        ("'refuse'", &*budget("fixed-window", ""), [503, 503], 0),
-        ("'refuse'", sign_in, [503, 503], 0),
-        ("'divide', boxes = 4", sign_in, [200, 429], 3),
+    for (on_failure, rules, statuses) in [
+        ("'refuse'", &*budget("fixed-window", ""), [503, 503]),
+        ("'refuse'", sign_in, [503, 503]),
+        ("'divide', boxes = 4", sign_in, [200, 429]),
     ] {
         let Some(redis) = Redis::start("") else {
             return;
@@ -269,12 +269,26 @@ fn a_request_that_is_refused_for_a_stall_costs_nothing() {
         redis.signal("CONT");
         until_in_use(&rig);
         block_on(rig.limiter.flush());
-        assert_eq!(
-            used_now(&rig.limiter),
-            before + charged,
-            "{on_failure}, {rules}"
-        );
+        until_used(&rig.limiter, before);
     }
+}
+
+#[test]
+fn a_stall_gives_a_locked_account_no_more_guesses() {
+    let sign_in = "http = [{ name = 'r', rate = '1/h', burst = 2, count_status = [200] }]";
+    each_kind(|servers| {
+        let store = store(&servers[0].url(), "deadline = '2s', on_failure = 'refuse'");
+        let rig = Rig::new(Way::Layer, &(store + sign_in));
+        let guess = || block_on(status(&rig.limiter));
+        until_in_use(&rig);
+        assert_eq!([guess(), guess()], [200; 2]);
+        servers.iter().for_each(|it| it.signal("STOP"));
+        assert_eq!(guess(), 503);
+        servers.iter().for_each(|it| it.signal("CONT"));
+        until_in_use(&rig);
+        block_on(rig.limiter.flush());
+        assert_eq!(guess(), 429);
+    });
 }
 
 #[test]

@@ -96,11 +96,14 @@ impl Sharing {
         let mut table = edit(&self.stamp, &own)?;
         if table.origin != self.agreed.origin {
             // It is new to this box, or has lost its data. Either way nobody removed anything.
+            if !table.is_whole {
+                table = edit("", &[])?;
+            }
             let mut missing = self.here.clone();
             missing.retain(|key, _| !table.rows.contains_key(key));
             table = edit("", &edits(&Rows::new(), &missing))?;
         }
-        if table.stamp == self.stamp {
+        if table.stamp == self.stamp && table.origin == self.agreed.origin {
             return Ok(());
         }
         let mut there = table.rows;

@@ -46,5 +46,14 @@ fn a_host_that_keeps_up_reads_only_the_changed_rows() {
             .for_each(|it| drop(it.ask("HSET {limiter}:t #stamp 1 old v")));
         edit("", &[set(800)]);
         assert_eq!(read(&before), (true, 567));
+
+        let newest = edit("", &[]);
+        assert_eq!(newest.origin, empty.origin);
+        (servers.iter()).for_each(|it| drop(it.ask("HSET {limiter}:t #stamp 2 #last 3")));
+        assert_ne!(
+            edit(&newest.stamp, &[]).origin,
+            empty.origin,
+            "an older snapshot"
+        );
     });
 }
