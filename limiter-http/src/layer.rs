@@ -82,27 +82,28 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (head, mut body) = request.into_parts();
+        let (mut head, mut body) = request.into_parts();
         let mut origin = (self.layer.origin)(&head);
         let (limiter, mut inner) = (self.layer.limiter.clone(), self.inner.clone());
-        let next = move |request| async move {
-            std::future::poll_fn(|cx| inner.poll_ready(cx)).await?;
-            inner.call(request).await
-        };
         let needed = as_axum(&mut body).and_then(|it| limiter.body_needed(&head, it, &mut origin));
-        let Some(need) = needed else {
-            let request = Request::from_parts(head, body);
-            return Box::pin(async move { limiter.handle(request, origin, next).await });
-        };
+        // Awaiting `Limiter::handle` here would copy the request twice more.
         Box::pin(async move {
-            if let Some(refusal) = limiter.refuse_unread(&head, &origin) {
-                return Ok(refusal);
+            if let Some(need) = needed {
+                if let Some(refusal) = limiter.refuse_unread(&head, &origin) {
+                    return Ok(refusal);
+                }
+                let boxed = as_axum(&mut body).expect("its type has not changed");
+                let mut read = RequestBody::new(std::mem::take(boxed));
+                Box::pin(read.read_ahead(need, Proxy::CLIENT_TIMEOUT, &mut origin)).await;
+                *boxed = Body::new(read);
             }
-            let boxed = as_axum(&mut body).expect("its type has not changed");
-            let mut read = RequestBody::new(std::mem::take(boxed));
-            (read.read_ahead(need, Proxy::CLIENT_TIMEOUT, &mut origin)).await;
-            *boxed = Body::new(read);
-            (limiter.handle(Request::from_parts(head, body), origin, next)).await
+            let pipeline = limiter.owned_pipeline();
+            let permit = match limiter.admit(&pipeline, &mut head, &origin).await {
+                Ok(permit) => permit,
+                Err(refusal) => return Ok(refusal),
+            };
+            std::future::poll_fn(|cx| inner.poll_ready(cx)).await?;
+            Ok(permit.settle(inner.call(Request::from_parts(head, body)).await?))
         })
     }
 }

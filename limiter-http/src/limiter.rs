@@ -115,7 +115,7 @@ impl Limiter {
     {
         let pipeline = self.owned_pipeline();
         let (mut head, body) = request.into_parts();
-        let permit = match self.admit(&pipeline, &mut head, origin).await {
+        let permit = match self.admit(&pipeline, &mut head, &origin).await {
             Ok(permit) => permit,
             Err(refusal) => return Ok(refusal),
         };
@@ -128,11 +128,11 @@ impl Limiter {
         &self,
         pipeline: &'p Pipeline,
         head: &mut Parts,
-        origin: Origin,
+        origin: &Origin,
     ) -> Result<Permit<'p>, Response<ResponseBody<R>>> {
         let request = LiveRequest {
             head,
-            origin: &origin,
+            origin,
             client: pipeline.engine.trust().client(origin.peer, &head.headers),
         };
         let mut permit = pipeline.run(&request, Deployment::Inline).await;

@@ -149,7 +149,8 @@ impl Pipeline {
             (None, None) => backend.charge(claims).get().await,
             (None, Some(challenges)) => {
                 let backend = (backend, self.shared.clock.now());
-                (challenges.charge(backend, claims, (request, deployment), &mut challenged)).await
+                Box::pin(challenges.charge(backend, claims, (request, deployment), &mut challenged))
+                    .await
             }
             (Some(leases), _) => {
                 let challenge = (challenges, &mut challenged);

@@ -109,7 +109,7 @@ async fn limit(
     }
     let pipeline = limiter.owned_pipeline();
     if !pipeline.settles_costs() {
-        return admit(ctx, upstream, &pipeline, head, origin, unread, None).await;
+        return admit(ctx, upstream, &pipeline, head, &origin, unread, None).await;
     }
     let (wait, ctx, upstream) = (CostWait::new(ctx), ctx.clone(), upstream.clone());
     let mut head = std::mem::replace(head, Request::new(()).into_parts().0);
@@ -120,7 +120,7 @@ async fn limit(
             &upstream,
             &pipeline,
             &mut head,
-            origin,
+            &origin,
             &mut body,
             Some(&own),
         )
@@ -142,7 +142,7 @@ async fn admit(
     upstream: &Rc<Upstream>,
     pipeline: &Pipeline,
     head: &mut Parts,
-    origin: Origin,
+    origin: &Origin,
     unread: &mut Option<ClientBody>,
     wait: Option<&Rc<CostWait>>,
 ) -> ProxyResponse {
