@@ -31,7 +31,7 @@ static PROBE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("prob
 /// The server that is in use, until a call to it fails.
 pub(super) struct Session {
     pub server: ConnectionInfo,
-    connection: Connection,
+    pub connection: Connection,
     /// The position of its URL among the policy's.
     rank: usize,
 }
@@ -53,6 +53,8 @@ pub(crate) struct StoreClient {
     shards: OnceLock<Vec<Shard>>,
     is_upgraded: AtomicBool,
     pub(super) reset_stamp: AtomicU64,
+    /// Whoever still needs a connection after the store is dropped holds a receiver.
+    pub(super) lingering: watch::Sender<()>,
 }
 
 impl StoreClient {
@@ -65,6 +67,7 @@ impl StoreClient {
             shards: OnceLock::new(),
             is_upgraded: AtomicBool::new(false),
             reset_stamp: AtomicU64::new(0),
+            lingering: watch::Sender::new(()),
         }
     }
 
@@ -141,24 +144,15 @@ impl StoreClient {
         call: &ScriptInvocation<'_>,
         deadline: Instant,
     ) -> Result<T, Unavailable> {
-        self.within(deadline, self.attempt(None, call)).await
-    }
-
-    /// The same with no deadline, over the caller's `own` connection to the session's server, if it
-    /// has one. `None` if there is no session.
-    pub(super) async fn attempt<T: FromRedisValue>(
-        &self,
-        own: Option<Connection>,
-        call: &ScriptInvocation<'_>,
-    ) -> Option<RedisResult<T>> {
-        let mut connection = match own {
-            Some(own) => own,
-            None => self.first_session().await?.connection.clone(),
+        let attempt = async {
+            let mut connection = self.first_session().await?.connection.clone();
+            Some(connection.call(call).await)
         };
-        Some(connection.call(call).await)
+        self.within(deadline, attempt).await
     }
 
-    /// Marks the store as unavailable if the attempt fails or is late.
+    /// Marks the store as unavailable if the attempt fails or is late. It gives `None` if there is no
+    /// session.
     pub(super) async fn within<T>(
         &self,
         deadline: Instant,

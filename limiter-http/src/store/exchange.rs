@@ -21,10 +21,10 @@ use tokio::time::{Instant, timeout};
 use super::connection::Connection;
 use super::shards::{Shard, shard_of};
 use super::wire::{Batch, Fit, StoreOp, StoredRule};
-use super::{BACKGROUND_TIMEOUT, StoreClient, Unavailable};
+use super::{StoreClient, Unavailable};
 use crate::{Claim, Clock};
 
-/// How long a late answer is awaited, and then the store's return.
+/// How long a late answer is awaited.
 const PATIENCE: Duration = Duration::from_secs(60);
 const UNANSWERED: u64 = u64::MAX;
 
@@ -78,9 +78,12 @@ impl Exchange {
         own: Option<Connection>,
         mut batch: Vec<Queued>,
     ) -> Result<(), Unavailable> {
-        let Some(shards) = self.client.shards().await? else {
+        let shards = self.client.shards().await?;
+        let shared = || Some(self.client.session()?.connection.clone());
+        let connection = &own.or_else(shared).ok_or(Unavailable)?;
+        let Some(shards) = shards else {
             let operations = Vec::from_iter(batch.iter_mut().map(|it| &mut it.operation));
-            self.call(own, &self.client.home, operations).await?;
+            self.call(connection, &self.client.home, operations).await?;
             batch.into_iter().for_each(Queued::deliver);
             return Ok(());
         };
@@ -90,11 +93,13 @@ impl Exchange {
             for part in open.iter_mut().flat_map(Split::next_round) {
                 (by_shard.entry(part.shard).or_default()).push(&mut part.operation);
             }
-            let call = |(shard, operations)| self.call(own.clone(), &shards[shard], operations);
+            let call = |(shard, operations)| self.call(connection, &shards[shard], operations);
             join_all(by_shard.into_iter().map(call)).await;
             for failed in open.extract_if(.., |split| split.has_failed()) {
                 for part in failed.parts.into_iter().filter(|_| failed.is_charging) {
-                    self.undo(&shards[part.shard], async { Some(vec![part.operation]) });
+                    self.undo(connection, &shards[part.shard], async {
+                        Some(vec![part.operation])
+                    });
                 }
             }
             (open.extract_if(.., |split| split.is_done())).for_each(Split::deliver);
@@ -104,12 +109,12 @@ impl Exchange {
 
     async fn call(
         &self,
-        own: Option<Connection>,
+        connection: &Connection,
         shard: &Shard,
         operations: Vec<&mut Operation>,
     ) -> Result<(), Unavailable> {
-        let (client, call) = (self.client.clone(), self.pack(shard, &operations));
-        let attempt = async move { client.attempt::<Vec<u8>>(own, &call).await };
+        let (mut own, call) = (connection.clone(), self.pack(shard, &operations));
+        let attempt = async move { Some(own.call::<Vec<u8>>(&call).await) };
         let mut attempt = Box::pin(attempt.fuse());
         let deadline = Instant::now() + self.client.settings.spec.deadline;
         if let Ok(reply) = self.client.within(deadline, &mut attempt).await {
@@ -118,7 +123,7 @@ impl Exchange {
         if !attempt.is_terminated() {
             let mut late = Vec::from_iter(operations.into_iter().map(|it| it.clone()));
             let rules = self.rules.clone();
-            self.undo(shard, async move {
+            self.undo(connection, shard, async move {
                 read(&rules, &attempt.await?.ok()?, &mut late).ok()?;
                 Some(late)
             });
@@ -138,24 +143,23 @@ impl Exchange {
         batch.into_call()
     }
 
-    /// Gives back the charges among these operations of one shard, in the background.
+    /// Gives back the charges among these operations of one shard, in the background. It goes over
+    /// their connection, since the host may be using another server by then.
     fn undo(
         &self,
+        connection: &Connection,
         shard: &Shard,
         operations: impl Future<Output = Option<Vec<Operation>>> + Send + 'static,
     ) {
-        let (exchange, shard) = (self.clone(), shard.clone());
-        tokio::spawn(async move {
-            let made = timeout(PATIENCE, operations).await.ok()??;
+        let (exchange, mut connection, shard) = (self.clone(), connection.clone(), shard.clone());
+        let lingering = self.client.lingering.subscribe();
+        tokio::spawn(timeout(PATIENCE, async move {
+            let (_lingering, made) = (lingering, operations.await?);
             let refunds = Vec::from_iter(made.iter().filter_map(|it| it.refund(|_| false)));
             refunds.first()?;
-            timeout(PATIENCE, exchange.client.until_up()).await.ok()?;
-            let (call, deadline) = (
-                exchange.pack(&shard, &refunds),
-                Instant::now() + BACKGROUND_TIMEOUT,
-            );
-            exchange.client.call::<Vec<u8>>(&call, deadline).await.ok()
-        });
+            let call = exchange.pack(&shard, &refunds);
+            connection.call::<Vec<u8>>(&call).await.ok()
+        }));
     }
 }
 

@@ -58,6 +58,7 @@ impl Store {
 
     fn start(client: StoreClient) -> io::Result<Self> {
         let client = Arc::new(client);
+        let lingering = client.lingering.clone();
         let (running, stopped) = oneshot::channel();
         let (report, started) = std::sync::mpsc::channel();
         // A runtime may not be dropped inside another, so it is made on its own thread.
@@ -65,6 +66,7 @@ impl Store {
             Ok(runtime) => {
                 drop(report.send(Ok(runtime.handle().clone())));
                 drop(runtime.block_on(stopped));
+                runtime.block_on(lingering.closed());
             }
             Err(error) => drop(report.send(Err(error))),
         };

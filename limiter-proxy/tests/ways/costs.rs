@@ -292,6 +292,33 @@ fn a_stall_gives_a_locked_account_no_more_guesses() {
 }
 
 #[test]
+fn a_late_charge_is_given_back_by_its_own_server_after_the_host_has_left_it() {
+    let (Some(first), Some(second)) = (Redis::start(""), Redis::start("")) else {
+        return;
+    };
+    let policy = |redis: &Redis| {
+        store(&redis.url(), "deadline = '2s', on_failure = 'refuse'") + &budget("fixed-window", "")
+    };
+    let [rig, watcher] = [(); 2].map(|()| Rig::new(Way::Layer, &policy(&first)));
+    let status = || {
+        block_on(exchange(&rig.limiter, 200, HeaderMap::new(), None))
+            .0
+            .status()
+    };
+    [&rig, &watcher].into_iter().for_each(until_in_use);
+    assert_eq!(status(), 200);
+    first.signal("STOP");
+    assert_eq!(status(), 503);
+    rig.reload(&policy(&second));
+    until_in_use(&rig);
+    assert_eq!(status(), 200);
+    first.signal("CONT");
+    until_in_use(&watcher);
+    until_used(&watcher.limiter, 10);
+    assert_eq!(used_now(&rig.limiter), 10);
+}
+
+#[test]
 fn waiting_costs_outlast_the_edit_that_ends_an_outage() {
     let Some(redis) = Redis::start("") else {
         return;

@@ -31,6 +31,9 @@ struct SyncBase {
     began: u64,
     origin: String,
     rows: Rows,
+    /// The table's, while `rows` is what it holds.
+    #[serde(default)]
+    stamp: String,
 }
 
 /// The receiver holds why entries are not being shared, if so. Dropping it ends the thread.
@@ -46,7 +49,6 @@ pub fn start(paths: &Paths) -> Result<watch::Receiver<Option<String>>> {
         store: None,
         here: Rows::new(),
         is_agreed: false,
-        stamp: String::new(),
     };
     let (report, fault) = watch::channel(None);
     thread::spawn(move || {
@@ -70,8 +72,6 @@ struct Sharing {
     here: Rows,
     /// Whether `here` has been found equal to `agreed` since it was read.
     is_agreed: bool,
-    /// The table's, while `agreed` is what it holds.
-    stamp: String,
 }
 
 impl Sharing {
@@ -93,17 +93,28 @@ impl Sharing {
             false => edits(&self.agreed.rows, &self.here),
         };
         self.is_agreed = own.is_empty();
-        let mut table = edit(&self.stamp, &own)?;
+        let mut table = edit(&self.agreed.stamp, &own)?;
         if table.origin != self.agreed.origin {
             // It is new to this box, or has lost its data. Either way nobody removed anything.
             if !table.is_whole {
                 table = edit("", &[])?;
             }
+            if !self.agreed.rows.is_empty() {
+                tracing::warn!(
+                    "the store lacks live entries that it had, so this host writes its own back; removed ones may return"
+                );
+            }
+            let end = |row: &str| Some(serde_json::from_str::<Entry>(row).ok()?.end());
             let mut missing = self.here.clone();
-            missing.retain(|key, _| !table.rows.contains_key(key));
+            missing.retain(|key, ours| {
+                table
+                    .rows
+                    .get(key)
+                    .is_none_or(|it| end(it).is_some_and(|it| Some(it) < end(ours)))
+            });
             table = edit("", &edits(&Rows::new(), &missing))?;
         }
-        if table.stamp == self.stamp && table.origin == self.agreed.origin {
+        if table.stamp == self.agreed.stamp && table.origin == self.agreed.origin {
             return Ok(());
         }
         let mut there = table.rows;
@@ -113,7 +124,7 @@ impl Sharing {
         }
         // If the rest fails, this box's own edits must not be sent again over newer ones.
         (self.agreed.origin, self.agreed.rows) = (table.origin, self.here.clone());
-        self.stamp.clear();
+        self.agreed.stamp.clear();
         // A removed row is empty. One from a newer release is left to those that can read it.
         let entries = there
             .iter()
@@ -121,7 +132,7 @@ impl Sharing {
         let there: BTreeMap<&String, Entry> = entries.collect();
         self.merge(&there)?;
         self.agreed.rows = rows(there.values());
-        (self.here, self.read, self.stamp) = (self.agreed.rows.clone(), None, table.stamp);
+        (self.here, self.read, self.agreed.stamp) = (self.agreed.rows.clone(), None, table.stamp);
         self.file.save(serde_json::to_vec(&self.agreed)?)
     }
 
@@ -164,7 +175,6 @@ impl Sharing {
                 began: state.began,
                 ..SyncBase::default()
             };
-            self.stamp.clear();
         }
         let setting = state.confirmed;
         self.store.take_if(|_| setting.policy.is_none());
@@ -175,7 +185,6 @@ impl Sharing {
             }
             if wanted.as_ref() != self.store.as_ref().map(Store::settings) {
                 self.store = wanted.map(Store::open).transpose()?;
-                self.stamp.clear();
             }
         }
         self.policy = setting.policy;

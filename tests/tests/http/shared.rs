@@ -256,6 +256,43 @@ fn a_box_that_loses_its_state_takes_no_entry_from_the_others() {
 }
 
 #[test]
+fn newer_and_longer_entries_outlast_a_power_cut_that_leaves_the_store_a_snapshot() {
+    let Some(mut redis) = Redis::start("") else {
+        return;
+    };
+    let mut host = Host::start(&format!(
+        "store = {{ url = '{}', deadline = '60s' }}",
+        redis.url()
+    ));
+    let agreed = host.folder.path().join("state/shared.json");
+    let stored = |redis: &Redis| {
+        let rows = redis.ask("HVALS {limiter}:entries");
+        let mut rows = Vec::from_iter(
+            rows.lines()
+                .filter(|it| it.starts_with('{'))
+                .map(String::from),
+        );
+        rows.sort();
+        rows
+    };
+    host.command("deny add 192.0.2.1 --for 1h").succeeds();
+    eventually("it is stored", || stored(&redis).len() == 1);
+    redis.ask("SAVE");
+    host.command("deny add 192.0.2.1 192.0.2.2").succeeds();
+    eventually("both are agreed", || {
+        fs::read_to_string(&agreed).is_ok_and(|it| it.contains("192.0.2.2"))
+    });
+    let newest = stored(&redis);
+    assert_eq!(newest.len(), 2);
+    host.stop();
+    redis.restart();
+    assert_eq!(stored(&redis).len(), 1);
+    host.restart();
+    eventually("they are written back", || stored(&redis) == newest);
+    assert!(host.denies("192.0.2.2"));
+}
+
+#[test]
 fn a_ban_reaches_the_other_boxes_and_is_lifted_on_all() {
     const OFFENDER: &str = "X-Forwarded-For: 198.51.100.7";
     let Some(redis) = Redis::start("") else {
