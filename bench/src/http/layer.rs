@@ -75,7 +75,13 @@ pub fn run() -> Result<()> {
             let settings = builder.use_headers().finish().context("a quota")?;
             let theirs = GovernorLayer::new(settings).layer(Application);
             let (mut first, mut second) = (theirs.clone(), ours.clone());
-            assert!((0..keys).all(|key| admits(&mut first, key) && admits(&mut second, key)));
+            for key in 0..keys {
+                assert!(
+                    admits(&mut first, key),
+                    "tower_governor refused caller {key}"
+                );
+                assert!(admits(&mut second, key), "limiter refused caller {key}");
+            }
             let contenders: [&dyn Fn() -> f64; 2] =
                 [&|| measure(&theirs, keys), &|| measure(&ours, keys)];
             let [theirs, ours] = report::medians(ROUNDS, contenders, |measure| measure());
