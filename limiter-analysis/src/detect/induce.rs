@@ -260,13 +260,19 @@ pub fn narrow_payload(
     }
 }
 
-/// Exempts the commonest payload of `sessions`, if the flood has none of it.
-pub fn spare_sessions(matcher: &mut Matcher, flood: &[&Observed], sessions: &[&Record]) {
-    let flood = Vec::from_iter(flood.iter().map(|sample| &sample.record));
-    let test = Test::NotPayload(usual_payloads(sessions, 2).into_iter().take(1).collect());
-    if count(&test, &flood) >= NEARLY_ALL * flood.len() as f64 {
-        matcher.add(test);
-    }
+/// Exempts the packets of `sessions` by how they start, since what follows may change with their
+/// address. Either one to three message types cover them, or else, as in QUIC, the top bits do.
+pub fn spare_sessions(matcher: &mut Matcher, sessions: &[&Record]) {
+    let start = |byte, mask| Pattern::default().with(0, byte, mask);
+    let types = distinct(sessions.iter().map(|it| it.payload[0]));
+    let room = (MAX_PATTERNS + 1).saturating_sub(matcher.except_payload.len());
+    let patterns = match types[..] {
+        [] => return,
+        _ if types.len() <= room.min(3) => Vec::from_iter(types.iter().map(|it| start(*it, 0xff))),
+        [low, .., high] if room > 0 && low >> 6 == high >> 6 => vec![start(low, 0xc0)],
+        _ => return,
+    };
+    matcher.add(Test::NotPayload(patterns));
 }
 
 /// Exempts those of the sorted `ports` that a signature for many ports would match.

@@ -239,11 +239,14 @@ impl Search<'_> {
             }
             narrow_protocols(&mut matcher, &flood);
             matcher.to = targets(&flood);
-            if is_plain_udp && let Err(cause) = self.spare_services(&mut matcher, &flood, normal) {
+            if is_plain_udp && let Err(cause) = self.spare_services(&mut matcher, normal) {
                 why = cause;
                 break;
             }
             flood.retain(|it| matcher.matches(it));
+            if flood.len() < MIN_SAMPLES {
+                break;
+            }
             let matches = normal
                 .iter()
                 .filter(|it| matcher.matches_record(it))
@@ -285,12 +288,7 @@ impl Search<'_> {
     }
 
     /// Narrows a signature so that it spares the customers whom the baseline lacks, or rejects it.
-    fn spare_services(
-        &self,
-        matcher: &mut Matcher,
-        flood: &[&Observed],
-        normal: &[Record],
-    ) -> Result<(), NoRule> {
+    fn spare_services(&self, matcher: &mut Matcher, normal: &[Record]) -> Result<(), NoRule> {
         let ports = self.services.ports();
         let Some(named) = matcher.within.get(&Field::Port) else {
             spare_ports(matcher, &ports);
@@ -325,9 +323,8 @@ impl Search<'_> {
                     .filter(|it| matcher.matches_record(&it.in_family(matcher.is_ipv6))),
             )
         };
-        spare_sessions(matcher, flood, &sessions(matcher));
-        // QUIC's packets have no header that junk lacks, and its clients can connect again.
-        match sessions(matcher).is_empty() || Payloads::of(flood) == Payloads::Junk {
+        spare_sessions(matcher, &sessions(matcher));
+        match sessions(matcher).is_empty() {
             true => Ok(()),
             false => Err(NoRule::LikeCustomers),
         }

@@ -357,6 +357,15 @@ fn a_service_that_the_baseline_has_not_seen_is_never_blocked_whole() {
 
 /// The rules for a flood at a WireGuard port, whose `users` have each sent one handshake.
 fn rules_at_a_vpn(users: u8, start: &[u8], length: usize) -> String {
+    rules_beside_sessions(|_| b"\x04\0\0\0".into(), users, start, length)
+}
+
+fn rules_beside_sessions(
+    session: fn(&mut Rng) -> Vec<u8>,
+    users: u8,
+    start: &[u8],
+    length: usize,
+) -> String {
     let mut random = Rng::with_seed(5);
     let mut detector = Detector::new(1000.0, Baseline::default(), 1);
     let sample = |random: &mut Rng, traffic: Traffic, start: &[u8], length: usize| Sample {
@@ -376,7 +385,8 @@ fn rules_at_a_vpn(users: u8, start: &[u8], length: usize) -> String {
     };
     for step in 0..120 {
         detector.advance(STEP * step.into(), Timestamp::UNIX_EPOCH);
-        detector.observe(&sample(&mut random, Traffic::Session, b"\x04\0\0\0", 156));
+        let of_session = session(&mut random);
+        detector.observe(&sample(&mut random, Traffic::Session, &of_session, 156));
         if step < users {
             detector.observe(&sample(&mut random, Traffic::Udp, b"\x01\0\0\0", 176));
         }
@@ -397,9 +407,23 @@ fn a_vpn_s_new_and_roaming_users_get_no_rule() {
     assert_eq!(rules_at_a_vpn(80, b"\x04\0\0\0", 156), "");
     let rules = rules_at_a_vpn(80, b"", 156);
     assert!(
-        rules.contains(r#"except_payload = ["0100", "0400"]"#),
+        rules.contains(r#"except_payload = ["0100", "04"]"#),
         "{rules}"
     );
+}
+
+#[test]
+fn a_rule_for_junk_spares_every_kind_of_packet_that_sessions_send() {
+    let openvpn = rules_beside_sessions(
+        |random| vec![[0x20, 0x20, 0x48][random.usize(..3)]],
+        80,
+        b"",
+        156,
+    );
+    assert!(openvpn.contains(r#"["0100", "20", "48"]"#), "{openvpn}");
+    let quic = rules_beside_sessions(|random| vec![random.u8(0x40..0x80), 7, 7], 80, b"", 156);
+    assert!(quic.contains("40") && quic.contains("c0"), "{quic}");
+    assert_eq!(rules_beside_sessions(|_| Vec::new(), 80, b"", 156), "");
 }
 
 #[test]
