@@ -210,10 +210,19 @@ impl StoreClient {
                 // A failure marks the store as down.
                 let _ = self.call::<()>(&probe, deadline).await;
             }
-            if let Ok(preferred) = self.connect(session.rank).await {
+            if self.has_new_master(&session).await {
+                self.fail("Sentinel names a new master".to_owned());
+            } else if let Ok(preferred) = self.connect(session.rank).await {
                 self.health.send_replace(Health::Up(Arc::new(preferred)));
             }
         }
+    }
+
+    /// After a planned failover the old master takes writes for some ten seconds, and then discards them.
+    async fn has_new_master(&self, session: &Session) -> bool {
+        let url = self.settings.spec.urls[session.rank].as_str();
+        let named = timeout(CONNECT_WITHIN, self.settings.find(url)).await;
+        matches!(named, Ok(Ok(server)) if server.addr() != session.server.addr())
     }
 
     /// One for each shard.

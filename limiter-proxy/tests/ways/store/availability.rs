@@ -200,6 +200,27 @@ fn sentinel_leads_to_the_master_and_then_to_its_successor() {
 }
 
 #[test]
+fn a_master_that_sentinel_replaces_is_left_while_it_still_answers() {
+    let (Some(old), Some(new)) = (Redis::start(""), Redis::start("")) else {
+        return;
+    };
+    let sentinel =
+        Redis::start(&format!("sentinel monitor main 127.0.0.1 {} 1", old.port)).unwrap();
+    let store = store(&sentinel.url(), &format!("{PATIENT}, sentinel = 'main'"));
+    let rig = Rig::new(Way::Proxy, &(store + THREE_AN_HOUR));
+    until_in_use(&rig);
+    sentinel.ask("SENTINEL REMOVE main");
+    sentinel.ask(&format!("SENTINEL MONITOR main 127.0.0.1 {} 1", new.port));
+    eventually("the new master is probed", || {
+        new.ask("KEYS *").contains("probe")
+    });
+    until_in_use(&rig);
+    assert_eq!(rig.admits(1, "GET /", &[]), 1);
+    let has_counter = [&old, &new].map(|it| it.ask("KEYS *").contains(":r:"));
+    assert_eq!(has_counter, [false, true]);
+}
+
+#[test]
 fn tls_and_a_password_come_from_files_and_a_fault_shows_no_password() {
     let folder = tempfile::tempdir().unwrap();
     if !installed("openssl") {
