@@ -264,12 +264,19 @@ pub fn narrow_payload(
 /// address. Either one to three message types cover them, or else, as in QUIC, the top bits do.
 pub fn spare_sessions(matcher: &mut Matcher, sessions: &[&Record]) {
     let start = |byte, mask| Pattern::default().with(0, byte, mask);
-    // The low bits of OpenVPN's first byte count its key renewals.
-    let types = distinct(sessions.iter().map(|it| it.payload[0] & 0xf8));
+    // WireGuard's types are below 8. In OpenVPN's, the low three bits count key renewals.
+    let mask = |byte: u8| if byte < 8 { 0xff } else { 0xf8 };
+    let types = distinct(
+        sessions
+            .iter()
+            .map(|it| it.payload[0] & mask(it.payload[0])),
+    );
     let room = (MAX_PATTERNS + 1).saturating_sub(matcher.except_payload.len());
     let patterns = match types[..] {
         [] => return,
-        _ if types.len() <= room.min(3) => Vec::from_iter(types.iter().map(|it| start(*it, 0xf8))),
+        _ if types.len() <= room.min(3) => {
+            Vec::from_iter(types.iter().map(|it| start(*it, mask(*it))))
+        }
         [low, .., high] if room > 0 && low >> 6 == high >> 6 => vec![start(low, 0xc0)],
         _ => return,
     };

@@ -407,7 +407,7 @@ fn a_vpn_s_new_and_roaming_users_get_no_rule() {
     assert_eq!(rules_at_a_vpn(80, b"\x04\0\0\0", 156), "");
     let rules = rules_at_a_vpn(80, b"", 156);
     assert!(
-        rules.contains(r#"except_payload = ["0100", "00/f8"]"#),
+        rules.contains(r#"except_payload = ["0100", "04"]"#),
         "{rules}"
     );
 }
@@ -421,11 +421,11 @@ fn a_rule_for_junk_spares_every_kind_of_packet_that_sessions_send() {
         156,
     );
     assert!(
-        openvpn.contains(r#"["0100", "20/f8", "48/f8"]"#),
+        openvpn.contains(r#"hex = "20", mask = "f8" }, { at = 0, hex = "48", mask = "f8""#),
         "{openvpn}"
     );
     let quic = rules_beside_sessions(|random| vec![random.u8(0x40..0x80), 7, 7], 80, b"", 156);
-    assert!(quic.contains(r#"["0100", "40/c0"]"#), "{quic}");
+    assert!(quic.contains(r#"hex = "40", mask = "c0""#), "{quic}");
     assert_eq!(rules_beside_sessions(|_| Vec::new(), 80, b"", 156), "");
 }
 
