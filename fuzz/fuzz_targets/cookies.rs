@@ -100,10 +100,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     let (name, pass) = (ROOM.name, &ROOM.cookies[0]);
     ROOM.check(input, &[pass]);
-    // The site's other cookies cost nobody their pass.
-    if !String::from_utf8_lossy(input).contains(name.trim_end_matches('='))
-        && HeaderValue::from_bytes(input).is_ok()
-    {
+    // The site's other cookies cost nobody their pass. Any spelling of its name is the same cookie.
+    let text = percent_decode(input).decode_utf8_lossy().to_lowercase();
+    if !text.contains("sale") && HeaderValue::from_bytes(input).is_ok() {
         assert!(ROOM.enters(&[input, b"; ", name.as_bytes(), pass.as_bytes()].concat()));
     }
 });
