@@ -256,6 +256,14 @@ fn http_keys_choose_the_http_tier() {
 }
 
 #[test]
+fn a_rule_whose_name_is_a_number_can_be_edited() {
+    let text = "[[packet]]\nname = 443\nrate = '1/s'\nburst = 1\n";
+    let edited = edit::set_rule(text, "443", None, &[("burst", "2")]).unwrap();
+    assert_eq!(edited, text.replace("burst = 1", "burst = 2"));
+    assert_eq!(edit::remove_rule(text, "443").unwrap().trim(), "");
+}
+
+#[test]
 fn a_removed_rule_takes_only_its_own_comments() {
     let text = edit::remove_rule(POLICY, "connections").unwrap();
     assert!(

@@ -3,12 +3,14 @@
 
 mod flags;
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use toml_edit::{
     Array, ArrayOfTables, Document, DocumentMut, InlineTable, Item, Table, TableLike, Value,
 };
 
+use crate::parse::text_of;
 pub use crate::rule_keys::{RULE_KEYS, RuleKey};
 use crate::text::{TextError, quoted, suggest};
 use crate::{Mode, Tier, XdpMode};
@@ -140,15 +142,16 @@ pub fn set_rule(
 pub fn remove_rule(text: &str, name: &str) -> Result<String, TextError> {
     let mut text = edited(text, |_| Ok(()))?;
     let document = Document::parse(text.as_str()).map_err(|error| not_toml(&error))?;
-    let is_it = |rule: &&Table| rule_name(rule) == Some(name);
+    let is_it = |rule: &&Table| rule_name(rule).as_deref() == Some(name);
     let all = || {
         Tier::ALL
             .into_iter()
             .flat_map(|tier| rules(&document, tier))
     };
     let Some(rule) = all().find(is_it) else {
+        let names = Vec::from_iter(all().filter_map(rule_name));
         let help = match all().next() {
-            Some(_) => suggest(name, all().filter_map(rule_name)),
+            Some(_) => suggest(name, names.iter().map(AsRef::as_ref)),
             None => "the policy has no rules".to_owned(),
         };
         return Err(TextError::new(
@@ -262,13 +265,13 @@ fn rules(root: &Table, tier: Tier) -> impl Iterator<Item = &Table> {
     rules.into_iter().flatten()
 }
 
-fn rule_name(rule: &Table) -> Option<&str> {
-    rule.get("name")?.as_str()
+fn rule_name(rule: &Table) -> Option<Cow<'_, str>> {
+    text_of(rule.get("name")?.as_value()?)
 }
 
 fn find_rule(root: &Table, name: &str) -> Option<(Tier, usize)> {
     Tier::ALL.into_iter().find_map(|tier| {
-        let index = rules(root, tier).position(|rule| rule_name(rule) == Some(name))?;
+        let index = rules(root, tier).position(|rule| rule_name(rule).as_deref() == Some(name))?;
         Some((tier, index))
     })
 }

@@ -80,15 +80,12 @@ impl<'a> Field<'a> {
 
     /// A string, or a number as its digits, so that `burst = 20` and `burst = "20"` read alike.
     pub fn text(&self) -> Parsed<Cow<'a, str>> {
-        match self.value() {
-            Some(Value::String(text)) => Ok(text.value().as_str().into()),
-            Some(Value::Integer(number)) => Ok(number.value().to_string().into()),
-            Some(Value::Float(number)) => Ok(number.value().to_string().into()),
-            _ => Err(self.problem(
+        self.value().and_then(text_of).ok_or_else(|| {
+            self.problem(
                 format!("{} takes text or a number here", quoted(self.key)),
                 "write one value, with text in quotes",
-            )),
-        }
+            )
+        })
     }
 
     /// Reads the value with one of the parsers in [`crate::text`].
@@ -283,5 +280,15 @@ impl<'a> Section<'a> {
     /// An error in the table as a whole.
     pub fn problem(&self, cause: impl Into<String>, help: impl Into<String>) -> Problem {
         self.whole.problem(cause, help)
+    }
+}
+
+/// A number is taken for the text that it spells.
+pub(crate) fn text_of(value: &Value) -> Option<Cow<'_, str>> {
+    match value {
+        Value::String(text) => Some(text.value().as_str().into()),
+        Value::Integer(number) => Some(number.value().to_string().into()),
+        Value::Float(number) => Some(number.value().to_string().into()),
+        _ => None,
     }
 }

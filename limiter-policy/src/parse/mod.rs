@@ -10,7 +10,7 @@ use std::path::Path;
 
 pub use error::PolicyError;
 pub(crate) use error::Problem;
-pub(crate) use field::{Field, Parsed, Section};
+pub(crate) use field::{Field, Parsed, Section, text_of};
 use rule::{PrefixBudget, Scope};
 
 use crate::text::{self, quoted};

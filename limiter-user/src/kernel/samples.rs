@@ -19,7 +19,6 @@ pub struct PacketSample {
     pub source: IpAddr,
     /// How many packets this one stands for.
     pub weight: u64,
-
     pub traffic: Traffic,
     pub reason: Reason,
     /// The rule that refused it or would have, while that rule is in force.
@@ -71,7 +70,6 @@ impl Samples {
                 at: at.filter(|&at| !is_first || at >= self.since)?,
                 source: sample.source.into(),
                 weight: sample.weight.into(),
-
                 traffic: *Traffic::ALL.get(usize::from(sample.traffic))?,
                 reason,
                 rule: is_ruled.then(|| rule_name(sample.table_slot)).flatten(),
