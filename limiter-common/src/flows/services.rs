@@ -24,7 +24,7 @@ pub enum Service {
 }
 
 #[inline(always)]
-fn key(maps: &impl FlowMaps, address: Address, port: u16) -> Hash {
+pub(super) fn key(maps: &impl FlowMaps, address: Address, port: u16) -> Hash {
     maps.keys().secret.address(address).with(port.into())
 }
 

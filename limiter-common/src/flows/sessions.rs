@@ -9,6 +9,7 @@ use super::maps::FlowMaps;
 use super::payload;
 use super::ports::Port;
 use super::records::CoarseTime;
+use super::services;
 use crate::hash::Hash;
 use crate::packet::{Frame, Packet, Shape, field};
 
@@ -96,8 +97,7 @@ fn wireguard_index<F: Frame + ?Sized>(
     flow: &Flow,
 ) -> Option<(u8, Hash)> {
     let [kind, _, _, _, index @ ..] = frame.load::<8>(packet.payload_start())?;
-    let local = maps.keys().secret.address(flow.local);
-    let key = local.with(flow.local_port.into());
+    let key = services::key(maps, flow.local, flow.local_port);
     Some((kind, key.with(u32::from_ne_bytes(index))))
 }
 

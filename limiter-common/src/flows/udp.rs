@@ -11,7 +11,7 @@ use super::known::{self, Rank};
 use super::maps::FlowMaps;
 use super::ports::Port;
 use super::records::{CoarseTime, Record};
-use super::{fragments, payload};
+use super::{fragments, payload, services};
 use crate::hash::Hash;
 use crate::packet::{Frame, Kind, Packet};
 
@@ -285,8 +285,7 @@ fn note_answer(
 /// [`MAX_NEWCOMERS`].
 #[inline(always)]
 fn is_crowded(maps: &impl FlowMaps, flow: &Flow, now: CoarseTime) -> bool {
-    let address = maps.keys().secret.address(flow.local);
-    let repaid_at = (address.with(flow.local_port.into())).pick(&maps.recent().newcomers);
+    let repaid_at = services::key(maps, flow.local, flow.local_port).pick(&maps.recent().newcomers);
     let now = u64::from(now.0) * MAX_NEWCOMERS;
     let debt = repaid_at.get().saturating_sub(now);
     if debt < 4 * MAX_NEWCOMERS {
